@@ -1,0 +1,1 @@
+"""Fast, exact and reproducible 2D slices of 3D medical scans for PyTorch."""

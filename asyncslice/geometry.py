@@ -1,0 +1,50 @@
+"""How a patient's stored voxels lie in space, and in the source file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+PLANES = ("axial", "coronal", "sagittal", "native")
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """One patient's grid. Axes count in NIfTI's order: 0 is x, 1 is y and 2 is z.
+
+    Attributes:
+        shape: Size of the stored grid, (x, y, z).
+        affine: Stored voxel index to world, four rows of four.
+        orientation: For each axis of the source image, the stored axis that it became, and -1
+            if it was flipped or else 1. This is nibabel's "ornt".
+        planes: For each plane, the stored axis that it cuts.
+        header: The source image's NIfTI-1 or NIfTI-2 header, as it stands in the file.
+    """
+
+    shape: tuple[int, int, int]
+    affine: tuple[tuple[float, ...], ...]
+    orientation: tuple[tuple[int, int], ...]
+    planes: dict[str, int]
+    header: bytes
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """Voxel size along each stored axis."""
+        return tuple(np.linalg.norm(np.array(self.affine)[:3, :3], axis=0).tolist())
+
+    def stack_shape(self, plane: str) -> tuple[int, int, int]:
+        """The number of slices in `plane`, and their height and width."""
+        cut = self.planes[plane]
+        width, height = (size for axis, size in enumerate(self.shape) if axis != cut)
+        return self.shape[cut], height, width
+
+    def is_flipped(self, plane: str) -> bool:
+        """Whether stored slices run against the source file's, so that the last is its first."""
+        return (self.planes[plane], -1) in self.orientation
+
+    def stack(self, voxels: Array, plane: str) -> Array:
+        """View stored (c, z, y, x) voxels as (c, slices, height, width), in stored order."""
+        return np.moveaxis(voxels, 3 - self.planes[plane], 1)

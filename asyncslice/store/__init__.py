@@ -1,0 +1,1 @@
+"""The store: its format, catalog, reader and writer."""

@@ -1,0 +1,101 @@
+"""Reading single slices from a shard file."""
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from asyncslice.errors import StoreError
+from asyncslice.geometry import Array
+from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
+from asyncslice.store.records import Shard
+from asyncslice.store.storage import Blob, Storage
+
+
+def index_size(chunks: int) -> int:
+    """The length of the index that ends a shard: an offset and a size per chunk, and a checksum."""
+    return 16 * chunks + CHECKSUM_SIZE
+
+
+def parse_index(data: bytes, chunks: int, shard_size: int) -> Array:
+    """A shard's index as a (chunks, 2) array of offsets and sizes."""
+    if len(data) != index_size(chunks):
+        raise DamageError("the file has the wrong length")
+    if crc32c(data[:-CHECKSUM_SIZE]).to_bytes(CHECKSUM_SIZE, "little") != data[-CHECKSUM_SIZE:]:
+        raise DamageError("the shard index fails its checksum")
+    index = np.frombuffer(data, "<u8", 2 * chunks).reshape(chunks, 2)
+    end = shard_size - len(data)
+    # Each number is bounded before any two are added, since their sum could wrap around.
+    if index.max() > end or (index[:, 0] + index[:, 1]).max() > end:
+        raise DamageError("the shard index points outside the file")
+    return index
+
+
+class ShardReader:
+    """Reads one field of one patient in one plane. Any number of threads may share it."""
+
+    def __init__(
+        self, storage: Storage, shard: Shard, compressed: bool, patient: str, field: str
+    ) -> None:
+        self._storage = storage
+        self._shard = shard
+        self._compressed = compressed
+        self._patient = patient
+        self._field = field
+        self._blob: Blob | None = None
+        self._index: Array | None = None
+
+    def read(self, position: int, out: Array) -> int:
+        """Decode the slice at a stored position into the C-contiguous `out`; count the bytes."""
+        try:
+            blob, index = self._open()
+            offset, size = index[position].tolist()
+            expected = self._shard.checksums.item(position)
+            if self._compressed:
+                decompress_chunk(blob.read(offset, size), expected, out)
+            else:
+                body, trailer = out.data.cast("B"), memoryview(bytearray(CHECKSUM_SIZE))
+                if (
+                    size != len(body) + CHECKSUM_SIZE
+                    or blob.read_into(offset, [body, trailer]) < size
+                ):
+                    raise DamageError("a chunk has the wrong size")
+                check_chunk(body, trailer, expected)
+        except (DamageError, OSError) as error:
+            raise self._explain(error) from error
+        return int(size)
+
+    def advise(self, position: int) -> None:
+        """Have the system fetch a slice in the background."""
+        try:
+            blob, index = self._open()
+            blob.advise(*index[position].tolist())
+        except (DamageError, OSError):
+            pass  # The read that follows reports it.
+
+    def close(self) -> None:
+        """Give up the descriptor. The next read opens the file again."""
+        self._blob = None
+
+    def _open(self) -> tuple[Blob, Array]:
+        blob, index, shard = self._blob, self._index, self._shard
+        if blob is None:
+            version = f"{shard.size}-{crc32c(shard.checksums.tobytes()):08x}"
+            blob = self._blob = self._storage.open(shard.key, version)
+        if index is None:
+            chunks = len(shard.checksums)
+            size = index_size(chunks)
+            data = blob.read(max(shard.size - size, 0), size)
+            index = self._index = parse_index(data, chunks, shard.size)
+        return blob, index
+
+    def _explain(self, error: Exception) -> StoreError:
+        location = self._storage.location
+        where = f"field {self._field!r} of patient {self._patient!r} in {location}"
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            return StoreError(f"Cannot read {where} ({self._shard.key}): {error}.")
+        problem = error if isinstance(error, DamageError) else "the file is missing"
+        return StoreError(
+            f"Cannot read {where}: {problem} ({self._shard.key}). If the store was converted again "
+            "since it was opened, open it anew. Otherwise it is damaged: `asyncslice verify` lists "
+            "all damage. To repair it, delete this patient's folder and run the same "
+            "asyncslice-convert command again."
+        )

@@ -1,0 +1,74 @@
+"""Opening a store."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from asyncslice.errors import StoreError
+from asyncslice.store.catalog import CATALOG_KEY, Catalog
+from asyncslice.store.records import PatientRecord
+from asyncslice.store.shard import ShardReader
+from asyncslice.store.storage import LocalStorage, Storage
+
+Location = str | os.PathLike[str]
+GROUP_KEY = "zarr.json"
+
+
+@dataclass(frozen=True)
+class Store:
+    """A store's bytes and its catalog."""
+
+    storage: Storage
+    catalog: Catalog
+
+    def reader(self, record: PatientRecord, field: str, plane: str) -> ShardReader:
+        """A reader of one patient's slices. It touches no file until the first read."""
+        compressed = self.catalog.settings.compression != "none"
+        shard = record.fields[field].shards[plane]
+        return ShardReader(self.storage, shard, compressed, record.id, field)
+
+
+def locate(location: Location, storage_options: Mapping[str, Any] | None = None) -> Storage:
+    """The storage behind a path or URL."""
+    return LocalStorage(location)
+
+
+def open_store(storage: Storage) -> Store:
+    """Read the catalog, which is the only read that opening takes."""
+    try:
+        data = storage.read(CATALOG_KEY)
+    except OSError as error:
+        raise _explain(storage, error) from error
+    return Store(storage, Catalog(data, storage.location))
+
+
+async def aopen_store(storage: Storage) -> Store:
+    """`open_store` without blocking the event loop."""
+    import asyncio  # Workers import this module, and have no use for asyncio.
+
+    try:
+        data = await storage.aread(CATALOG_KEY)
+    except OSError as error:
+        raise await asyncio.to_thread(_explain, storage, error) from error
+    return Store(storage, await asyncio.to_thread(Catalog, data, storage.location))
+
+
+def _explain(storage: Storage, error: OSError) -> StoreError:
+    location = storage.location
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        return StoreError(f"Cannot read the catalog of {location}: {error}.")
+    try:
+        started = b'"asyncslice"' in storage.read(GROUP_KEY)
+    except OSError:
+        started = False
+    if started:
+        return StoreError(
+            f"{location} has no {CATALOG_KEY}: its conversion is still running or was interrupted, "
+            "or the file was lost. Run the same asyncslice-convert command again to finish it."
+        )
+    return StoreError(
+        f"There is no asyncslice store at {location} ({CATALOG_KEY} not found). Check the path. "
+        "To make a store, run `asyncslice-convert SOURCE STORE`; to read NIfTI files as they are, "
+        "use SliceDataset.from_nifti(SOURCE)."
+    )
