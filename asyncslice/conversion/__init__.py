@@ -1,0 +1,6 @@
+"""Converting NIfTI datasets to stores, and checking the result."""
+
+from asyncslice.conversion.converter import convert
+from asyncslice.conversion.summary import ConversionSummary
+
+__all__ = ["ConversionSummary", "convert"]

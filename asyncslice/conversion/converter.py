@@ -1,0 +1,125 @@
+"""`convert`, the one converter behind the function and the command."""
+
+import errno
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from pathlib import Path
+
+from asyncslice.conversion.execution import choose_workers, thread_pool
+from asyncslice.conversion.options import Options
+from asyncslice.conversion.run import Run
+from asyncslice.conversion.summary import ConversionSummary
+from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
+from asyncslice.nifti import FieldPatterns, discover
+from asyncslice.nifti.cases import failure_error
+from asyncslice.nifti.discovery import absolute
+from asyncslice.store.folder import StoreFolder
+
+
+def convert(
+    source: str | os.PathLike[str],
+    store: str | os.PathLike[str],
+    *,
+    plane: str | Sequence[str] = "axial",
+    orient: str = "RAS",
+    compression: str = "lz4",
+    field: FieldPatterns | None = None,
+    label: str | Sequence[str] | None = None,
+    nan: float | None = None,
+    trust_voxel_order: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    dry_run: bool = False,
+    skip_errors: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> ConversionSummary:
+    """Convert NIfTI scans to a store, or bring a store up to date with them.
+
+    Example:
+        >>> convert("Task09_Spleen", "spleen.zarr", plane=["axial", "coronal"]).patients
+        41
+
+    Args:
+        source: A NIfTI file, a folder or a CSV manifest.
+        store: The folder to write: new, empty, or a store.
+        plane: One or more of "axial", "coronal", "sagittal" and "native"; the first is the default.
+        orient: An axis code, or "keep". Voxels are flipped and permuted, never resampled.
+        compression: "lz4", "zstd" or "none".
+        field: Patterns in place of the detected layout, such as `{"image": "{patient}/ct.nii.gz"}`
+            or `["image={patient}/ct.nii.gz"]`. Several for one name are its channels.
+        label: The fields that are label maps, or "none". By default, the field `label`.
+        nan: The value that replaces NaN and infinity. By default images keep them.
+        trust_voxel_order: Pair a file with its image by array index where its header does not
+            place it on the image's grid.
+        workers: How many patients to convert at once, on threads. By default one per core, and
+            never more than fit in memory. 0 and 1 convert in the calling thread.
+        executor: Convert on this executor instead. Its workers must see the same paths.
+        dry_run: Pair the files and check their headers, but write nothing. Patients that cannot
+            be converted are listed in the summary.
+        skip_errors: Leave out the patients that cannot be converted, and list them in the summary.
+        overwrite: Convert every patient anew, even where the store has other options.
+        progress: Show a progress bar.
+
+    Raises:
+        ConversionError: The source cannot be read, or the store cannot be written. Patients that
+            were finished are kept, and the same call converts the rest.
+    """
+    started = time.perf_counter()
+    options = Options.parse(plane, orient, compression, field, label, nan, trust_voxel_order)
+    if workers is not None and (executor is not None or workers < 0):
+        raise UsageError(f"workers is 0 or more, and excludes an executor; got {workers}.")
+    source, store = _local_paths(source, store)
+    try:
+        # The folder closes first. That ends the running jobs early, which the pool waits for.
+        with ExitStack() as pool, StoreFolder(store) as folder:
+            cohort = discover(source, field=options.field, label=options.label, skip_errors=True)
+            if folder.read_conversion() is not None and not dry_run:
+                folder.lock()
+            run = Run(source, cohort, options, folder, overwrite)
+            if not dry_run:
+                run.check_failures(skip_errors)
+                if executor is None:
+                    wanted, fitting = choose_workers(workers, run.plan.jobs)
+                    if fitting < wanted:
+                        run.notes.append(f"Only {fitting} of {wanted} workers fit in memory.")
+                    executor = pool.enter_context(thread_pool(fitting))
+                run.convert(executor, skip_errors, progress)
+    except OSError as error:
+        raise _cannot_write(store, error) from error
+    summary = run.summary(started)
+    skipped = [str(failure_error(summary.failures))] if summary.failures and not dry_run else []
+    for message in summary.warnings + skipped:
+        warnings.warn(message, AsyncSliceWarning, stacklevel=2)
+    return summary
+
+
+def _local_paths(
+    source: str | os.PathLike[str], store: str | os.PathLike[str]
+) -> tuple[Path, Path]:
+    for location in (os.fspath(source), os.fspath(store)):
+        if "://" in location:
+            raise UsageError(
+                f"The converter works on local paths, not on a {location.partition(':')[0]} URL. "
+                "Convert to a local folder, then upload that folder."
+            )
+    source, store = absolute(source), absolute(store)
+    if source.resolve().is_relative_to(store.resolve()):
+        raise ConversionError(f"The source {source} lies within the store. Choose another STORE.")
+    return source, store
+
+
+def _cannot_write(store: Path, error: OSError) -> ConversionError:
+    remedy = "Correct that"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "The disk or your quota is full. Free some space"
+    elif isinstance(error, FileNotFoundError):
+        remedy = "See that every worker has the store at this same path"
+    return ConversionError(
+        f"Cannot write to {store}: {error}. {remedy}, then run the same command again; patients "
+        "that were finished are kept."
+    )

@@ -1,0 +1,101 @@
+"""Running the jobs: in the caller's thread, on a pool of threads, or on the caller's executor."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    ThreadPoolExecutor,
+    as_completed,
+)
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from asyncslice.conversion.patient import Converted, convert_patient
+from asyncslice.conversion.planning import Job
+from asyncslice.errors import ConversionError
+
+Outcome = tuple[Job, Converted | ConversionError]
+# Inflating, compressing and counting all release the GIL. Beyond this many threads the little
+# that does not, and the disk, leave nothing to gain.
+_MOST_THREADS = 16
+_MEMORY_SHARE = 0.7
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def choose_workers(requested: int | None, jobs: list[Job]) -> tuple[int, int]:
+    """How many workers are wanted, and how many of them fit in memory with the largest jobs."""
+    if requested is None:
+        from loky import cpu_count  # It knows of affinity and cgroup quotas, but is slow to import.
+
+        requested = min(cpu_count(), _MOST_THREADS)
+    wanted = max(1, min(requested, len(jobs)))
+    peaks = sorted(
+        (max(f.peak_bytes for f in job.info.fields.values()) for job in jobs), reverse=True
+    )
+    budget = _MEMORY_SHARE * available_memory()
+    fitting = sum(total <= budget for total in itertools.accumulate(peaks[:wanted]))
+    return wanted, max(1, fitting)
+
+
+def available_memory() -> int:
+    """The bytes that this process can take, within its container's or batch job's limit."""
+    limits = [Path(path) for path in _CGROUP_LIMITS]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                top = Path(_CGROUP_LIMITS[bool(controllers)])
+                own = Path(group.lstrip("/"))
+                limits += [top.parent / folder / top.name for folder in (own, *own.parents)]
+    available = int(psutil.virtual_memory().available)
+    for limit in limits:
+        with suppress(OSError, ValueError):
+            available = min(available, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return available
+
+
+def run_jobs(
+    jobs: list[Job], staging: Path, executor: Executor | None
+) -> Generator[Outcome, None, None]:
+    """Yield each job's outcome as it ends. Closing the generator cancels those yet to start."""
+    if executor is None:
+        for job in jobs:
+            yield job, _outcome(partial(convert_patient, job, staging))
+        return
+    futures = {}
+    try:
+        for job in jobs:
+            futures[executor.submit(convert_patient, job, staging)] = job
+        for future in as_completed(futures):
+            yield futures[future], _outcome(future.result)
+    except (BrokenExecutor, CancelledError) as error:
+        raise ConversionError(
+            f"The executor lost a worker or was shut down ({error!r}), perhaps for lack of memory. "
+            "Finished patients are kept: run the same command again to convert the rest."
+        ) from error
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+@contextmanager
+def thread_pool(workers: int) -> Iterator[Executor | None]:
+    """Threads to convert on, or None where the caller's own is enough."""
+    if workers <= 1:
+        yield None
+        return
+    with ThreadPoolExecutor(workers, thread_name_prefix="asyncslice-convert") as pool:
+        yield pool
+
+
+def _outcome(result: Callable[[], Converted]) -> Converted | ConversionError:
+    try:
+        return result()
+    except ConversionError as error:
+        # A copy, since the traceback would keep the patient's volumes alive.
+        return ConversionError(str(error))

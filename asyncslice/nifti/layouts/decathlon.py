@@ -1,0 +1,98 @@
+"""The Medical Segmentation Decathlon and nnU-Net: imagesTr, labelsTr and dataset.json."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from asyncslice.errors import ConversionError
+from asyncslice.nifti.cases import Pairing
+from asyncslice.nifti.layouts.flat import (
+    Reading,
+    names_in,
+    note_left_out,
+    numbered_channel,
+    pair_by_name,
+    whole_name,
+)
+from asyncslice.nifti.table import decode_unicode
+
+
+def pair_decathlon(root: Path, files: list[Path], images_folder: str = "imagesTr") -> Pairing:
+    """Pair the training set, or the one folder of images that the user pointed at."""
+    folders = {path.parts[0].lower(): path.parts[0] for path in files}
+    images = names_in(folders[images_folder.lower()], files)
+    labels = names_in(folders.get("labelstr", ""), files)
+    tests = names_in(folders.get("imagests", ""), files)
+    pairing = Pairing(root, "Medical Segmentation Decathlon or nnU-Net")
+    if tests and tests != images:
+        folder = root / folders["imagests"]
+        pairing.notes.append(
+            f"{folder.name} was left out, since it is the test set. To convert it too, run: "
+            f"asyncslice-convert {shlex.quote(str(folder))} test.zarr"
+        )
+    used = images.keys() | labels.keys() | tests.keys()
+    note_left_out(pairing, [path for path in files if path not in used])
+
+    class_names, channel_names = _read_description(root / "dataset.json")
+    if class_names:
+        pairing.class_names["label"] = class_names
+    if channel_names:
+        pairing.channel_names["image"] = channel_names
+    reading = _choose_reading(set(images.values()), set(labels.values()), len(channel_names))
+    declared = [f"{number:04}" for number in range(len(channel_names))]
+    channels = declared if reading is numbered_channel else None
+    return pair_by_name(pairing, images, labels, reading, channels)
+
+
+def _choose_reading(images: set[str], labels: set[str], channels: int) -> Reading | None:
+    """Whether a closing _0001 is a channel, as in nnU-Net, or part of the id, as in AMOS."""
+    split = [numbered_channel(name) for name in images]
+    ids, numbers = {patient for patient, _ in split}, {number for _, number in split}
+    if labels:
+        return numbered_channel if len(ids & labels) > len(images & labels) else None
+    plausible = len(ids) > 1 or len(numbers) <= max(channels, 1)
+    return numbered_channel if "0000" in numbers and plausible else whole_name
+
+
+def _read_description(path: Path) -> tuple[dict[str, str], list[str]]:
+    """The names of the classes and of the channels."""
+    if not path.is_file():
+        return {}, []
+    try:
+        data = path.read_bytes()
+        description = json.loads(decode_unicode(data) or data.decode("cp1252"))
+        entries = {key.strip().lower(): value for key, value in description.items()}
+        channels = entries.get("channel_names") or entries.get("modality") or {}
+        numbered = _by_number([channels] if isinstance(channels, str) else channels)
+        return _by_number(entries.get("labels") or {}), list(numbered.values())
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ConversionError(
+            f"{path} is not a valid description of the dataset ({error}). It should hold JSON such "
+            'as {"labels": {"background": 0, "liver": 1}, "channel_names": {"0": "CT"}}. Correct '
+            "it, or remove it to convert without names."
+        ) from error
+
+
+def _by_number(names: Any) -> dict[str, str]:
+    """Names by value, from {"1": "liver"}, nnU-Net's {"liver": 1} or a list."""
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    if all(
+        str(key).strip().lstrip("-").isdigit() and isinstance(name, str)
+        for key, name in names.items()
+    ):
+        found = {int(key): name for key, name in names.items()}
+    else:
+        regions = {
+            name: value if isinstance(value, list) else [value] for name, value in names.items()
+        }
+        # A region of several values is not a class: no voxel of the label map has it as its value.
+        found = {_whole(values[0]): name for name, values in regions.items() if len(values) == 1}
+    return {str(value): found[value].strip() for value in sorted(found)}
+
+
+def _whole(value: Any) -> int:
+    if not float(value).is_integer():
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(float(value))

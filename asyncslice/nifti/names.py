@@ -1,0 +1,125 @@
+"""Listing NIfTI files, and what their names tell."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncslice.errors import ConversionError
+
+_EXTENSION = re.compile(r"\.(nii|hdr|img)(\.gz|\.bz2|\.zst)?$", re.IGNORECASE)
+_SEPARATORS = "-_. "
+_LABEL_WORDS = (
+    r"(?:segmentation|segm?|mask|label|labelmap|lbl|gt|ground[-_ ]?truth|truth|annotation)s?"
+)
+_IMAGE_WORDS = r"(?:image|imaging|img|volume|vol|scan|data|raw|orig|ct|mri?)s?"
+_MODALITY_WORDS = (
+    r"t1(?:w|n|c|ce|gd)?|t2(?:w|f|star)?|flair|pd|dwi|adc|hbv|swi|ct|cta|ctres|pet|pt|suv"
+)
+
+
+def extension(name: str) -> str:
+    """A name's NIfTI extension, such as ".nii.gz", or else an empty string."""
+    match = _EXTENSION.search(name)
+    return match.group() if match else ""
+
+
+def stem(name: str) -> str:
+    """A name without its NIfTI extension."""
+    return _EXTENSION.sub("", name)
+
+
+def is_label_name(name: str) -> bool:
+    """Whether one of a name's words says that it is a label map."""
+    return _has_word(name, _LABEL_WORDS)
+
+
+def is_image_name(name: str) -> bool:
+    """Whether one of a name's words says that it is an image, and none that it is a label map."""
+    return _has_word(name, _IMAGE_WORDS) and not is_label_name(name)
+
+
+def is_role(name: str) -> bool:
+    """Whether a name, such as "ct" or "seg", says only what a file is and not whose."""
+    words = f"{_LABEL_WORDS}|{_IMAGE_WORDS}|{_MODALITY_WORDS}"
+    return re.fullmatch(words, name, re.IGNORECASE) is not None
+
+
+def without_label_role(name: str) -> str:
+    """The id in "p1_seg" or "segmentation-3"; any other name as it is."""
+    return _without_role(name, _LABEL_WORDS)
+
+
+def without_image_role(name: str) -> str:
+    """The id in "p1_img" or "volume-3"; any other name as it is."""
+    return _without_role(name, _IMAGE_WORDS)
+
+
+def split_modality(name: str) -> tuple[str, str]:
+    """("p1", "t2") for "p1_T2". The modality is empty if the name ends with none."""
+    match = re.fullmatch(rf"(?:(.*)[{_SEPARATORS}])?({_MODALITY_WORDS})", name, re.IGNORECASE)
+    return (match[1] or "", match[2].lower()) if match else (name, "")
+
+
+def without_id(name: str, patient: str) -> str:
+    """What remains of a name without the patient's id."""
+    return name.removeprefix(patient).removesuffix(patient).strip(_SEPARATORS)
+
+
+def pair_files(path: Path) -> tuple[Path, Path]:
+    """The files that hold a scan's header and its voxels: .hdr and .img, or one file twice."""
+    kind = extension(path.name)[:4].lower()
+    if kind == ".hdr":
+        return path, _sibling(path, ".img")
+    if kind == ".img":
+        return _sibling(path, ".hdr"), path
+    return path, path
+
+
+def list_scans(root: Path) -> list[Path]:
+    """Every NIfTI file below a folder, relative to it and sorted. A pair is listed by its .hdr."""
+    return sorted(path.relative_to(root) for path in _walk(root, frozenset()))
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    # Links are followed, since datasets are often assembled from them, but not in a circle.
+    if real in ancestors or (ancestors and (folder / "zarr.json").exists()):
+        return
+    try:
+        with os.scandir(folder) as entries:
+            visible = [
+                (entry.name, entry.is_dir())
+                for entry in entries
+                if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found")
+            ]
+    except OSError as error:
+        raise ConversionError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+    for name, is_folder in visible:
+        path = folder / name
+        if is_folder:
+            yield from _walk(path, ancestors | {real})
+        elif extension(name):
+            header, _ = pair_files(path)
+            if header == path or not header.exists():
+                yield path
+
+
+def _sibling(path: Path, kind: str) -> Path:
+    compression = extension(path.name)[4:]
+    endings = [kind + compression, kind, kind + ".gz"]
+    candidates = [
+        path.with_name(stem(path.name) + ending) for ending in [*endings, *map(str.upper, endings)]
+    ]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def _has_word(name: str, words: str) -> bool:
+    return re.search(rf"(?<![a-z])(?:{words})(?:tr)?(?![a-z])", name, re.IGNORECASE) is not None
+
+
+def _without_role(name: str, words: str) -> str:
+    suffix = rf"(.+?)(?:[{_SEPARATORS}]+|(?<=\d))(?:{words})"
+    prefix = rf"(?:{words})(?:[{_SEPARATORS}]+|(?=\d))(.+)"
+    match = re.fullmatch(suffix, name, re.IGNORECASE) or re.fullmatch(prefix, name, re.IGNORECASE)
+    return match[1] if match else name

@@ -1,0 +1,137 @@
+"""Changing a store so that no crash and no second converter can corrupt it.
+
+Only the holder of the lock changes what readers see, and only by renaming. Workers write into a
+staging folder of that one run, so a worker that outlives its converter can do no harm.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from asyncslice.errors import ConversionError, StoreError
+from asyncslice.store.catalog import CATALOG_KEY, FORMAT_VERSION
+from asyncslice.store.receipt import read_receipt
+from asyncslice.store.storage import LocalStorage
+from asyncslice.store.store import GROUP_KEY, open_store
+from asyncslice.store.writer import encode_group
+
+_LOCK = ".lock"
+_STAGING = ".staging-"
+
+
+class StoreFolder:
+    """A store on this machine, as the converter sees it. Leaving the `with` block unlocks it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.staging = root / f"{_STAGING}{uuid.uuid4().hex}"
+        self._lock = FileLock(root / _LOCK, timeout=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock.is_locked:
+            try:
+                # Jobs that still run fail at their next file once their folder has gone.
+                with suppress(OSError):
+                    self.staging.rename(f"{self.staging}-ended")
+                self._remove_staging()
+            finally:
+                self._lock.release(force=True)
+
+    def read_conversion(self) -> dict[str, Any] | None:
+        """The converter's note in a store, or None where a store may be made. Refuses all else."""
+        if not self.root.exists():
+            return None
+        if self.root.is_dir():
+            names = [entry.name for entry in self.root.iterdir()]
+            if all(name in (_LOCK, ".DS_Store") or name.startswith(_STAGING) for name in names):
+                return None
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            marker = json.loads((self.root / GROUP_KEY).read_bytes())["attributes"]["asyncslice"]
+            if marker["version"] > FORMAT_VERSION:
+                raise ConversionError(
+                    f"{self.root} has store format version {marker['version']}, which is newer "
+                    "than this release. Upgrade asyncslice, or convert to another folder."
+                )
+            return dict(marker["conversion"])
+        with suppress(StoreError):
+            return open_store(LocalStorage(self.root)).catalog.settings.conversion
+        raise ConversionError(
+            f"{self.root} exists and is not an asyncslice store, so it is left untouched, even "
+            "with --overwrite. Choose a new or empty folder."
+        )
+
+    def lock(self) -> None:
+        """Become the only converter of this store, and clear away what earlier ones left."""
+        if self._lock.is_locked:
+            return
+        self.root.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise self.busy() from None
+        self._remove_staging()
+        self.staging.mkdir()
+
+    def busy(self) -> ConversionError:
+        """The error for the second of two converters."""
+        return ConversionError(
+            f"Another converter is writing to {self.root}. Wait for it to end, then run this "
+            "command again."
+        )
+
+    def has_patients(self) -> bool:
+        """Whether any patient has been converted."""
+        return any(map(read_receipt, self.root.iterdir()))
+
+    def patient_folders(self, excluding: set[str]) -> list[str]:
+        """The names of the folders that hold a converted patient."""
+        names = {entry.name for entry in self.root.iterdir()} - excluding
+        return sorted(name for name in names if read_receipt(self.root / name))
+
+    def mark(self, conversion: dict[str, Any]) -> None:
+        """Make the folder a store, and note how it is converted."""
+        marker = {"version": FORMAT_VERSION, "conversion": conversion}
+        self._replace(GROUP_KEY, encode_group({"asyncslice": marker}))
+
+    def withdraw_catalog(self) -> None:
+        """Make the store unfinished. This must come before any change to its patients."""
+        (self.root / CATALOG_KEY).unlink(missing_ok=True)
+
+    def publish_catalog(self, data: bytes) -> None:
+        """Make the store whole."""
+        self._replace(CATALOG_KEY, data)
+
+    def install(self, staged: Path) -> None:
+        """Move a finished patient's folder into the store, in place of any of the same name."""
+        self.remove(staged.name)
+        staged.rename(self.root / staged.name)
+
+    def remove(self, name: str) -> None:
+        """Delete a patient's folder, in one step as far as others can see."""
+        discarded = self.staging / uuid.uuid4().hex
+        with suppress(FileNotFoundError):
+            (self.root / name).rename(discarded)
+        shutil.rmtree(discarded, ignore_errors=True)
+
+    def _replace(self, key: str, data: bytes) -> None:
+        with suppress(OSError):
+            if (self.root / key).read_bytes() == data:
+                return
+        with (self.staging / key).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        (self.staging / key).replace(self.root / key)
+
+    def _remove_staging(self) -> None:
+        for folder in self.root.glob(f"{_STAGING}*"):
+            shutil.rmtree(folder, ignore_errors=True)

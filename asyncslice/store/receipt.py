@@ -1,0 +1,57 @@
+"""A patient's own copy of its record, from which a lost catalog is rebuilt."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google_crc32c import value as crc32c
+
+from asyncslice.store.catalog import decode_record, encode_record
+from asyncslice.store.records import PatientRecord
+from asyncslice.store.store import GROUP_KEY
+from asyncslice.store.writer import image_files, write_group
+
+_ATTRIBUTE = "asyncslice_patient"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A converted patient, and the JSON description of the options that made it."""
+
+    record: PatientRecord
+    options: dict[str, Any]
+
+
+def write_receipt(folder: Path, receipt: Receipt) -> None:
+    """Make a patient's folder a Zarr group, with the receipt in its attributes."""
+    content = {"record": json.loads(encode_record(receipt.record)), "options": receipt.options}
+    write_group(folder, {_ATTRIBUTE: {**content, "crc32c": _checksum(content)}})
+
+
+def read_receipt(folder: Path) -> Receipt | None:
+    """The receipt in a folder, or None if it has no sound one."""
+    try:
+        content = json.loads((folder / GROUP_KEY).read_bytes())["attributes"][_ATTRIBUTE]
+        if content.pop("crc32c") != _checksum(content):
+            return None
+        return Receipt(decode_record(json.dumps(content["record"]).encode()), content["options"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def has_all_files(root: Path, record: PatientRecord) -> bool:
+    """Whether each of a patient's files is there, and each shard has its recorded size."""
+    shards = [shard for field in record.fields.values() for shard in field.shards.values()]
+    try:
+        return all(
+            (root / shard.key).stat().st_size == shard.size
+            and all((root / key).stat().st_size for key in image_files(shard))
+            for shard in shards
+        )
+    except OSError:
+        return False
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return int(crc32c(json.dumps(content).encode()))
