@@ -18,7 +18,7 @@ from asyncslice.nifti import Cohort
 from asyncslice.nifti.cases import failure_error
 from asyncslice.store.catalog import StoreSettings, encode_catalog
 from asyncslice.store.folder import StoreFolder
-from asyncslice.store.records import PatientRecord, Shard
+from asyncslice.store.records import PatientRecord
 
 SKIP_ERRORS = (
     "Correct the files and run the same command again, or pass --skip-errors to convert the rest."
@@ -98,7 +98,7 @@ class Run:
             notes=self.notes,
             slices=sum(grid.stack_shape(self._options.planes[0])[0] for grid in grids),
             source_bytes=sum(map(source_bytes, sources)),
-            store_bytes=sum(shard.size for record in written for shard in shards_of(record)),
+            store_bytes=sum(shard.size for record in written for shard in record.shards),
             seconds=time.perf_counter() - started,
         )
 
@@ -116,7 +116,7 @@ class Run:
             replace(record, attributes=attributes[record.id])
             for record in self.plan.unchanged + self._converted
         ]
-        listed = {shards_of(record)[0].key.partition("/")[0] for record in records}
+        listed = {record.shards[0].key.partition("/")[0] for record in records}
         unlisted = self._folder.patient_folders(excluding=listed)
         if self._overwrite:
             for name in unlisted:
@@ -156,8 +156,3 @@ class Run:
             "arguments": self._options.arguments() + ["--skip-errors"] * bool(self.plan.failures),
             "options": asdict(self._options),
         }
-
-
-def shards_of(record: PatientRecord) -> list[Shard]:
-    """Every shard of a patient."""
-    return [shard for field in record.fields.values() for shard in field.shards.values()]

@@ -42,12 +42,11 @@ def read_receipt(folder: Path) -> Receipt | None:
 
 def has_all_files(root: Path, record: PatientRecord) -> bool:
     """Whether each of a patient's files is there, and each shard has its recorded size."""
-    shards = [shard for field in record.fields.values() for shard in field.shards.values()]
     try:
         return all(
             (root / shard.key).stat().st_size == shard.size
             and all((root / key).stat().st_size for key in image_files(shard))
-            for shard in shards
+            for shard in record.shards
         )
     except OSError:
         return False

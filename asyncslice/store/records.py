@@ -70,3 +70,8 @@ class PatientRecord:
     labels: dict[str, ClassCounts]
     attributes: dict[str, Attribute]
     sources: dict[str, Any]
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Those of every field and plane."""
+        return [shard for field in self.fields.values() for shard in field.shards.values()]

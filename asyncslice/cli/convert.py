@@ -1,0 +1,169 @@
+"""`asyncslice-convert`."""
+
+import os
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from asyncslice import conversion
+from asyncslice.cli.terminal import FAILED, counted, report
+from asyncslice.conversion import ConversionSummary
+from asyncslice.conversion.dask import dask_executor
+from asyncslice.errors import AsyncSliceWarning
+from asyncslice.nifti import FieldSource
+
+_SKIPPED_SOME = 3
+_INTERRUPTED = 130
+
+
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A NIfTI file, a folder or a CSV manifest.")
+    ],
+    store: Annotated[str, typer.Argument(metavar="STORE", help="The folder to write.")],
+    plane: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--plane",
+            metavar="PLANE",
+            help="axial (the default), coronal, sagittal, or native for each file's third axis. "
+            "Repeat it to store several; the first is the dataset's default.",
+        ),
+    ] = None,
+    orient: Annotated[
+        str, typer.Option(metavar="CODE", help="An axis code, or keep. Never resamples.")
+    ] = "RAS",
+    compression: Annotated[str, typer.Option(metavar="CODEC", help="lz4, zstd or none.")] = "lz4",
+    field: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=PATTERN",
+            help="Where a field's files are, such as 'image={patient}/ct.nii.gz', in place of the "
+            "detected layout. A name given again adds a channel.",
+        ),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A field that is a label map, or none. May be repeated. The default is label.",
+        ),
+    ] = None,
+    nan: Annotated[
+        float | None, typer.Option(metavar="VALUE", help="Replace NaN and infinity with this.")
+    ] = None,
+    trust_voxel_order: Annotated[
+        bool,
+        typer.Option(
+            "--trust-voxel-order",
+            help="Pair a mask with its image by array index where its header is blank or wrong.",
+        ),
+    ] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Patients to convert at once. The default is one per core, as memory allows.",
+        ),
+    ] = None,
+    dask: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Convert on this Dask scheduler's workers."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the pairing and check headers; write nothing.")
+    ] = False,
+    skip_errors: Annotated[
+        bool, typer.Option("--skip-errors", help="Convert the other patients if some fail.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Convert everything anew, with these options.")
+    ] = False,
+) -> None:
+    """Convert NIfTI scans to a store, or bring a store up to date."""
+    try:
+        with (
+            dask_executor(dask) if dask and not dry_run else nullcontext() as executor,
+            # They are printed from the summary, without Python's file and line.
+            warnings.catch_warnings(action="ignore", category=AsyncSliceWarning),
+        ):
+            summary = conversion.convert(
+                source,
+                store,
+                plane=plane or "axial",
+                orient=orient,
+                compression=compression,
+                field=field,
+                label=label or None,
+                nan=nan,
+                trust_voxel_order=trust_voxel_order,
+                workers=workers,
+                executor=executor,
+                dry_run=dry_run,
+                skip_errors=skip_errors,
+                overwrite=overwrite,
+                progress=True,
+            )
+    except KeyboardInterrupt:
+        report("Error", "Interrupted. Finished patients are kept: run the same command again.")
+        raise typer.Exit(_INTERRUPTED) from None
+    if dry_run:
+        _print_pairing(summary)
+    print_summary(summary, dry_run)
+    if summary.failures:
+        raise typer.Exit(_SKIPPED_SOME if skip_errors and summary.patients else FAILED)
+
+
+def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
+    """Print the notes, warnings and failures of a run, and its closing line."""
+    for note in summary.notes:
+        report("Note", note)
+    for warning in summary.warnings:
+        report("Warning", warning)
+    for patient, problem in summary.failures.items():
+        report("Failed", f"{patient}: {problem}")
+    parts = [f"{len(summary.converted)} {'to convert' if dry_run else 'converted'}"]
+    if summary.unchanged:
+        parts.append(f"{len(summary.unchanged)} unchanged")
+    if summary.failures:
+        parts.append(f"{len(summary.failures)} more failed")
+    content = (
+        f"{counted(summary.patients, 'patient')} ({', '.join(parts)}), "
+        f"{counted(summary.slices, 'slice')}"
+    )
+    if dry_run:
+        typer.echo(f"Dry run, nothing written: {content}.")
+    else:
+        typer.echo(
+            f"{summary.store}: {content}, {decimal(summary.store_bytes)} "
+            f"({summary.ratio:.2f} times the source), in {summary.seconds:.1f} s."
+        )
+
+
+def _print_pairing(summary: ConversionSummary) -> None:
+    cohort = summary.cohort
+    typer.echo(f"Layout: {cohort.layout}, in {cohort.root}")
+    for name in cohort.fields:
+        names = cohort.channel_names.get(name) or [
+            f"{value} {text}" for value, text in cohort.class_names.get(name, {}).items()
+        ]
+        kind = "label map" if name in cohort.labels else "image"
+        typer.echo(f"Field {name}: {kind}" + (f" ({', '.join(names)})" if names else ""))
+    width = max(map(len, cohort.fields))
+    for case in cohort.cases:
+        attributes = ", ".join(f"{key}={value!r}" for key, value in case.attributes.items())
+        typer.echo(f"{case.id}  {attributes}".rstrip())
+        for name, files in case.fields.items():
+            typer.echo(f"  {name:{width}}  {_listed(files, Path(cohort.root))}")
+
+
+def _listed(source: FieldSource, root: Path) -> str:
+    paths = [Path(file) for file in source.files]
+    names = [str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths]
+    if len(source.classes) > 1:
+        return f"{len(names)} masks in {os.path.commonpath(names)}"
+    return ", ".join(names)

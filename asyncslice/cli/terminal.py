@@ -1,0 +1,41 @@
+"""Output and arguments that the commands share."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from asyncslice.errors import UsageError
+from asyncslice.store.store import Store, locate, open_store
+
+FAILED = 1
+_COLOURS = {"Error": "red", "Failed": "red", "Warning": "yellow"}
+
+StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="A setting for a remote store. May be repeated."),
+]
+
+
+def open_argument(location: str, storage_options: Sequence[str] | None) -> Store:
+    """Open the store that the command line names."""
+    options = {}
+    for option in storage_options or []:
+        key, equals, value = option.partition("=")
+        if not (key and equals):
+            # The text is not shown, since it may be a secret.
+            raise UsageError("--storage-option takes KEY=VALUE, such as region=eu-west-1.")
+        options[key] = {"true": True, "false": False}.get(value.lower(), value)
+    return open_store(locate(location, options or None))
+
+
+def report(kind: str, message: str) -> None:
+    """Print a note, warning or error. Lines are never wrapped, so paths and commands copy whole."""
+    prefix = typer.style(f"{kind}:", fg=_COLOURS.get(kind), bold=True)
+    typer.echo(f"{prefix} {message}", err=kind in _COLOURS)
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 patient" or "1,200 slices"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

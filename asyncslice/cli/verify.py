@@ -1,0 +1,53 @@
+"""`asyncslice verify`."""
+
+from typing import Annotated
+
+import typer
+
+from asyncslice.cli.terminal import (
+    FAILED,
+    StorageOptions,
+    StoreArgument,
+    counted,
+    open_argument,
+    report,
+)
+from asyncslice.conversion import verification
+
+
+def verify(
+    store: StoreArgument,
+    sources: Annotated[
+        bool, typer.Option("--sources", help="Also compare every voxel with the source files.")
+    ] = False,
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Where the source is now. Implies --sources."),
+    ] = None,
+    storage_option: StorageOptions = None,
+) -> None:
+    """Check every checksum, or every voxel."""
+    opened = open_argument(store, storage_option)
+    if sources and source is None:
+        source = opened.catalog.settings.conversion["source"]
+    result = verification.verify(opened, source, progress=True)
+    for problem in result.damage + result.differences:
+        report("Failed", problem)
+    if result.damage:
+        report(
+            "Error",
+            f"{counted(len(result.damage), 'file')} of the store cannot be read. To repair it, "
+            "delete those patients' folders and run the same asyncslice-convert command again.",
+        )
+    if result.differences:
+        report(
+            "Error",
+            "The store differs from its source. Run the same asyncslice-convert command again to "
+            "bring it up to date, with --overwrite if that finds nothing to do.",
+        )
+    if result.damage or result.differences:
+        raise typer.Exit(FAILED)
+    typer.echo(
+        f"{opened.storage.location} is sound: {counted(len(opened.catalog), 'patient')}, "
+        f"{counted(result.chunks, 'chunk')}{', all equal to the source' if source else ''}."
+    )
