@@ -114,7 +114,7 @@ def encode_catalog(settings: StoreSettings, records: Sequence[PatientRecord]) ->
         "digests": [_digest(record) for record in records],
     }
     body = b"".join([_line(head), *map(encode_record, records)])
-    return body + _CLOSING % crc32c(body)
+    return body + _CLOSING % int(crc32c(body))
 
 
 def encode_record(record: PatientRecord) -> bytes:

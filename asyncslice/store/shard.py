@@ -1,5 +1,9 @@
 """Reading single slices from a shard file."""
 
+import sys
+import weakref
+from collections import deque
+
 import numpy as np
 from google_crc32c import value as crc32c
 
@@ -27,6 +31,19 @@ def parse_index(data: bytes, chunks: int, shard_size: int) -> Array:
     if index.max() > end or (index[:, 0] + index[:, 1]).max() > end:
         raise DamageError("the shard index points outside the file")
     return index
+
+
+def _open_file_limit() -> int:
+    """A quarter of the process's descriptors; the rest belong to the user's program."""
+    if sys.platform == "win32":
+        return 128
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1024 if limit == resource.RLIM_INFINITY else min(limit // 4, 1024)
+
+
+_opened: "deque[weakref.ref[ShardReader]]" = deque()
 
 
 class ShardReader:
@@ -80,6 +97,9 @@ class ShardReader:
         if blob is None:
             version = f"{shard.size}-{crc32c(shard.checksums.tobytes()):08x}"
             blob = self._blob = self._storage.open(shard.key, version)
+            _opened.append(weakref.ref(self))
+            if len(_opened) > _open_file_limit() and (oldest := _opened.popleft()()):
+                oldest.close()
         if index is None:
             chunks = len(shard.checksums)
             size = index_size(chunks)

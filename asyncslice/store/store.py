@@ -29,7 +29,12 @@ class Store:
         return ShardReader(self.storage, shard, compressed, record.id, field)
 
 
-def locate(location: Location, storage_options: Mapping[str, Any] | None = None) -> Storage:
+def locate(
+    location: Location,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: Location | None = None,
+    cache_size: int | None = None,
+) -> Storage:
     """The storage behind a path or URL."""
     return LocalStorage(location)
 

@@ -1,0 +1,1 @@
+"""Datasets: which slices, and how each becomes a sample."""

@@ -1,0 +1,310 @@
+"""The public dataset."""
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
+
+import numpy as np
+
+from asyncslice.checks import names, whole_number
+from asyncslice.dataset.index import make_index, sample_indices
+from asyncslice.dataset.patient import list_reads, run_read
+from asyncslice.dataset.reading import OpenPatients
+from asyncslice.dataset.recipe import NormalizeOption, PadOption, SizeOption, make_recipe
+from asyncslice.dataset.records import slice_records
+from asyncslice.dataset.sample_info import SampleInfo, Transform, apply_transforms
+from asyncslice.dataset.splits import split_samples
+from asyncslice.errors import UsageError
+from asyncslice.geometry import Array
+from asyncslice.plan.dice import Dice
+from asyncslice.plan.order import Ranks
+from asyncslice.plan.partition import balance_by_weight
+from asyncslice.sources.base import Source
+from asyncslice.sources.function import FunctionSource, Load
+from asyncslice.sources.stored import StoreSource
+from asyncslice.store.store import Location, aopen_store, locate, open_store
+
+if TYPE_CHECKING:
+    from asyncslice.nifti import FieldPatterns
+
+Slices = Mapping[Any, Iterable[int] | int]
+
+
+class SampleOptions(TypedDict, total=False):
+    """The options of `SliceDataset` that hold for every source."""
+
+    patients: Iterable[str] | None
+    fields: Iterable[str] | None
+    context: int
+    size: SizeOption
+    normalize: NormalizeOption
+    dtypes: Mapping[str, Any] | None
+    transform: Transform | None
+    pad: PadOption
+    attributes: Iterable[str] | None
+
+
+class SliceDataset:
+    """The 2D slices of a store, as a picklable map-style dataset.
+
+    A sample is a dict with a (C, H, W) array per field, `patient` and `slice`, the index in the
+    source file. Methods that return datasets leave this one as it is.
+
+    Args:
+        store: The path or URL of a converted store.
+        slices: The slices to hold, by patient, in this order. By default all, by id and index.
+        patients: The patients to hold.
+        fields: The fields to read.
+        plane: One of the stored planes; by default the first.
+        context: Neighbours on each side to stack as channels of the image fields.
+        size: (height, width) to crop or pad to about the centre, or "max" for the largest slice.
+        normalize: "zscore", "minmax", "percentile", a (low, high) window, or those by field.
+        dtypes: Types by field. Images default to float32, labels to the smallest that fits.
+        transform: A function from a sample to a sample.
+        storage_options: Credentials and settings for a URL.
+        pad: The delivered value of padding, for images or by field. By default the volume's
+            minimum for images and 0 for labels.
+        attributes: Patient attributes to put into each sample.
+        cache_dir: For a URL, a folder that keeps fetched chunks.
+        cache_size: The most bytes that `cache_dir` may hold.
+
+    Example:
+        >>> dataset = SliceDataset("scans.zarr", size=(256, 256), normalize=(-160, 240))
+        >>> train, test = dataset.split((0.8, 0.2), seed=0)
+    """
+
+    def __init__(
+        self,
+        store: Location | Source,
+        *,
+        slices: Slices | None = None,
+        patients: Iterable[str] | None = None,
+        fields: Iterable[str] | None = None,
+        plane: str | None = None,
+        context: int = 0,
+        size: SizeOption = None,
+        normalize: NormalizeOption = None,
+        dtypes: Mapping[str, Any] | None = None,
+        transform: Transform | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        pad: PadOption = None,
+        attributes: Iterable[str] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | None = None,
+    ) -> None:
+        if isinstance(store, str | os.PathLike):
+            storage = locate(store, storage_options, cache_dir, cache_size)
+            store = StoreSource(open_store(storage), plane)
+        elif not isinstance(store, Source):
+            raise UsageError(
+                f"Expected the path or URL of a store, not a {type(store).__name__}. For data that "
+                "your own code loads, use SliceDataset.from_function."
+            )
+        self.source = store
+        self.index = make_index(store, slices, patients)
+        distinct = self.index.distinct_patients()
+        self.recipe = make_recipe(
+            store,
+            distinct,
+            fields=fields,
+            context=context,
+            size=size,
+            normalize=normalize,
+            pad=pad,
+            dtypes=dtypes,
+            attributes=attributes,
+        )
+        self.transforms: tuple[Transform, ...] = () if transform is None else (_checked(transform),)
+        self._open = OpenPatients(store, self.recipe)
+        if not store.loads_volumes and (dtypes or pad is not None):
+            for patient in distinct.tolist():  # Refuse a lossy cast now, not in mid-epoch.
+                self._open.open_anew(patient)
+
+    @classmethod
+    async def aopen(
+        cls,
+        store: Location,
+        *,
+        slices: Slices | None = None,
+        plane: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> Self:
+        """Open a store without blocking the event loop."""
+        import asyncio  # Workers import this module, and have no use for asyncio.
+
+        storage = await asyncio.to_thread(locate, store, storage_options, cache_dir, cache_size)
+        source = StoreSource(await aopen_store(storage), plane)
+        return await asyncio.to_thread(lambda: cls(source, slices=slices, **options))
+
+    @classmethod
+    def from_nifti(
+        cls,
+        source: Location,
+        *,
+        slices: Slices | None = None,
+        plane: str | None = None,
+        orient: str = "RAS",
+        field: "FieldPatterns | None" = None,
+        label: str | Sequence[str] | None = None,
+        nan: float | None = None,
+        trust_voxel_order: bool = False,
+        **options: Unpack[SampleOptions],
+    ) -> Self:
+        """Read NIfTI files as they are, a whole volume at a time.
+
+        `source`, `plane`, `orient`, `field`, `label`, `nan` and `trust_voxel_order` mean what
+        they do to the converter, and the samples are those that its store would give.
+        """
+        from asyncslice import nifti  # Only this source needs nibabel.
+        from asyncslice.sources.nifti import NiftiSource
+
+        reading = nifti.ReadOptions((plane or "axial",), orient, nan, trust_voxel_order)
+        files = NiftiSource(nifti.discover(source, field=field, label=label), reading)
+        return cls(files, slices=slices, **options)
+
+    @classmethod
+    def from_function(
+        cls,
+        load: Load,
+        slices: Slices,
+        *,
+        labels: str | Iterable[str] = "label",
+        **options: Unpack[SampleOptions],
+    ) -> Self:
+        """Slice the volumes that your own function loads.
+
+        Args:
+            load: A plain or `async def` function from a key of `slices` to a dict with a
+                (Z, H, W) or (C, Z, H, W) array per field.
+            slices: By patient, the indices along Z, or their number to take all.
+            labels: The fields that are label maps.
+        """
+        keys = list(slices) if isinstance(slices, Mapping) else []
+        return cls(FunctionSource(load, keys, names(labels)), slices=slices, **options)
+
+    @property
+    def patients(self) -> list[str]:
+        """The ids of the patients that have slices here, in order of first appearance."""
+        return [self.source.patients[number] for number in self.index.distinct_patients()]
+
+    @property
+    def fields(self) -> tuple[str, ...] | None:
+        """The fields of a sample; None if only loading can tell."""
+        return self.recipe.fields
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """The first label field's names by value, where the source had them."""
+        named = self.source.class_names.get(next(iter(self.source.labels), ""), {})
+        return {int(value): name for value, name in named.items()}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, index: int) -> Any:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no index {number} in a dataset of {len(self)} slices.")
+        patient = self._open.get(self.index.patients.item(number))
+        sample = patient.blank_sample(self.index.slices.item(number))
+        for read in list_reads([(number, patient, sample["slice"], sample)]):
+            run_read(read)
+        info = SampleInfo(0, None, lambda field: self._open.volumes(patient).get(field))
+        return apply_transforms(self.transforms, sample, info)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self)} slices of {len(self.patients)} patients from {self.source.name}"]
+        shown = {
+            "plane": self.source.plane,
+            "fields": list(self.fields or ()),
+            "context": self.recipe.context,
+            "size": self.recipe.size,
+            "normalize": self.recipe.normalize.named or self.recipe.normalize.images,
+            "transforms": [getattr(one, "__name__", type(one).__name__) for one in self.transforms],
+        }
+        parts += [f"{name}={value!r}" for name, value in shown.items() if value]
+        return f"SliceDataset({', '.join(parts)})"
+
+    def map(self, fn: Transform) -> Self:
+        """Apply `fn` to each sample as it is read, after the transforms so far."""
+        mapped = copy.copy(self)
+        mapped.transforms = (*self.transforms, _checked(fn))
+        return mapped
+
+    def filter(self, fn: Callable[[Any], Any], *, load: bool = False) -> Self:
+        """Keep the slices for which `fn` is true. It runs now, so the length stays known.
+
+        `fn` sees a record with `patient`, `slice`, `foreground`, `classes` and the patient's
+        attributes. With `load=True` it sees whole samples, which are all read once.
+        """
+        keep = np.zeros(len(self), bool)
+        for sample, record in slice_records(self.source, self.index):
+            keep[sample] = bool(fn(self[sample] if load else record))
+        return self._take(keep)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        """The samples at `indices`, in that order."""
+        return self._take(sample_indices(indices, len(self), "indices"))
+
+    def shuffle(self, seed: int = 0) -> Self:
+        """One fixed random order. For a new one each epoch, use the loader's `shuffle`."""
+        return self._take(Dice(whole_number("seed", seed, None), "dataset").permutation(len(self)))
+
+    def shard(self, n: int, i: int, *, by: Literal["slice", "patient"] = "slice") -> Self:
+        """Part `i` of `n`: an unbroken run of slices, or whole patients with about as many."""
+        n, i = whole_number("n", n, 1), whole_number("i", i)
+        if i >= n:
+            raise UsageError(f"There is no shard {i} of {n}: they count from 0 to {n - 1}.")
+        if by == "slice":
+            return self._take(Ranks(i, n, even=False).block(np.arange(len(self))))
+        if by != "patient":
+            raise UsageError(f'by must be "slice" or "patient", not {by!r}.')
+        parts = balance_by_weight(np.bincount(self.index.patients), n)
+        return self._take(parts[self.index.patients] == i)
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        group_by: str | None = None,
+        stratify: str | None = None,
+    ) -> tuple[Self, ...]:
+        """Disjoint parts with `fractions` of the patients each, and at least one.
+
+        Args:
+            group_by: An attribute whose values are kept whole, such as the subject of several
+                scans. `fractions` then count those.
+            stratify: An attribute whose values are spread over the parts in proportion.
+        """
+        parts = split_samples(self.source, self.index, fractions, seed, group_by, stratify)
+        return tuple(self._take(parts == part) for part in range(len(fractions)))
+
+    def kfold(
+        self, k: int, seed: int = 0, group_by: str | None = None, stratify: str | None = None
+    ) -> list[tuple[Self, Self]]:
+        """`k` pairs of (training, validation). Each patient is validated once; see `split`."""
+        k = whole_number("k", k, 2)
+        parts = split_samples(self.source, self.index, [1 / k] * k, seed, group_by, stratify)
+        return [(self._take(parts != fold), self._take(parts == fold)) for fold in range(k)]
+
+    def _take(self, chosen: Array) -> Self:
+        taken = copy.copy(self)
+        taken.index = self.index.take(chosen)
+        return taken
+
+
+def _checked(transform: Transform) -> Transform:
+    if not callable(transform):
+        raise UsageError(
+            f"A transform must be a function of a sample, not a {type(transform).__name__}. To "
+            "chain several, call dataset.map once for each."
+        )
+    return transform

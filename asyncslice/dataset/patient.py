@@ -1,0 +1,82 @@
+"""An opened patient, and the reads that make its samples."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncslice.checks import require_known
+from asyncslice.dataset.field import FieldReader
+from asyncslice.dataset.recipe import Recipe
+from asyncslice.geometry import Array
+from asyncslice.sources.base import Source
+
+Sample = dict[str, Any]
+
+
+class Patient:
+    """A patient's fields, ready to read. Making one loads the volumes of a source that must."""
+
+    def __init__(self, source: Source, recipe: Recipe, number: int) -> None:
+        self.id = source.patients[number]
+        stacks = source.open(number, recipe.fields)
+        if recipe.fields is None:
+            recipe.check_names(stacks, source.name)
+        self.fields = {
+            name: FieldReader(stack, recipe, name, name in source.labels, self.id)
+            for name, stack in stacks.items()
+        }
+        self.held_bytes = sum(stack.held_bytes for stack in stacks.values())
+        self.signature = tuple(
+            (name, one.dtype.name, one.shape) for name, one in self.fields.items()
+        )
+        known = source.attributes(number) if recipe.attributes else {}
+        self.attributes = {name: known.get(name) for name in recipe.attributes}
+
+    def blank_sample(self, index: int) -> Sample:
+        """The sample of slice `index`, with arrays that are yet to be filled."""
+        arrays = {name: np.empty(one.shape, one.dtype) for name, one in self.fields.items()}
+        return {**arrays, "patient": self.id, "slice": index, **self.attributes}
+
+    def read_volume(self, field: str) -> tuple[Array, int]:
+        """A read-only (C, Z, H, W) array, in which Z is the sample's `slice`; and bytes fetched."""
+        require_known("field", field, self.fields, "the dataset")
+        reader = self.fields[field]
+        slices = np.empty((reader.depth, *reader.slice_shape), reader.dtype)
+        fetched = sum(reader.fill(reader.position(index), out) for index, out in enumerate(slices))
+        slices.flags.writeable = False
+        return np.moveaxis(slices, 0, 1), fetched
+
+
+# The sample that wants it (for messages), whom to ask, the position, and where the slice goes.
+Read = tuple[int, FieldReader, int, list[Array]]
+
+
+def list_reads(wanted: Iterable[tuple[int, Patient, int, Mapping[str, Array]]]) -> list[Read]:
+    """The reads for (sample, patient, slice, arrays to fill). Each slice is decoded only once."""
+    reads: dict[tuple[FieldReader, int], Read] = {}
+    for sample, patient, index, arrays in wanted:
+        for name, reader in patient.fields.items():
+            middle, out = reader.position(index), arrays[name]
+            if reader.context:
+                around = range(middle - reader.context, middle + reader.context + 1)
+                places = [min(max(position, 0), reader.depth - 1) for position in around]
+                targets = list(zip(places, out.reshape(-1, *reader.slice_shape), strict=True))
+            else:
+                targets = [(middle, out)]
+            for position, target in targets:
+                read = reads.get((reader, position))
+                if read is None:
+                    reads[reader, position] = (sample, reader, position, [target])
+                else:
+                    read[3].append(target)
+    return list(reads.values())
+
+
+def run_read(read: Read) -> int:
+    """Carry out a read, and count the bytes fetched."""
+    _, reader, position, (first, *others) = read
+    fetched = reader.fill(position, first)
+    for other in others:
+        other[...] = first
+    return fetched

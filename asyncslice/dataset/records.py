@@ -1,0 +1,93 @@
+"""What is known about each sample without reading voxels."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from asyncslice.checks import listing, require_known
+from asyncslice.dataset.index import SliceIndex
+from asyncslice.errors import UsageError
+from asyncslice.geometry import Array
+from asyncslice.plan.order import group_by
+from asyncslice.sources.base import Source
+
+_KEYS = ("patient", "slice", "foreground", "classes")
+
+
+def label_field(source: Source, field: str | None = None) -> str:
+    """The label field named, or else the source's first."""
+    if not source.labels:
+        raise UsageError(
+            f"{source.name} has no label field, so no slice has foreground or classes. Convert it "
+            "together with its label maps."
+        )
+    field = source.labels[0] if field is None else field
+    require_known("label field", field, source.labels, source.name)
+    return field
+
+
+class _PatientFacts:
+    def __init__(self, source: Source, number: int) -> None:
+        self._source = source
+        self._number = number
+        self.id = source.patients[number]
+
+    @cached_property
+    def attributes(self) -> Mapping[str, Any]:
+        return self._source.attributes(self._number)
+
+    @cached_property
+    def labels(self) -> tuple[tuple[int, ...], Array]:
+        return self._source.class_counts(self._number, label_field(self._source))
+
+
+class SliceRecord(Mapping[str, Any]):
+    """What `SliceDataset.filter` sees. Read it as `record.slice` or as `record["slice"]`.
+
+    Besides `patient`, `slice`, `foreground` and `classes`, it has the patient's attributes.
+    """
+
+    def __init__(self, facts: _PatientFacts, index: int) -> None:
+        self._facts = facts
+        self.patient = facts.id
+        self.slice = index
+
+    @property
+    def foreground(self) -> int:
+        """How many voxels have a label other than 0."""
+        return int(self._facts.labels[1][self.slice].sum())
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """The labels other than 0 that occur."""
+        classes, counts = self._facts.labels
+        return tuple(classes[place] for place in counts[self.slice].nonzero()[0])
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key) if key in _KEYS else self._facts.attributes[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._facts.attributes:
+            raise AttributeError(f"A slice's record has no {name!r}, only {listing(self)}.")
+        return self._facts.attributes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys((*_KEYS, *self._facts.attributes)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"SliceRecord(patient={self.patient!r}, slice={self.slice})"
+
+
+def slice_records(source: Source, index: SliceIndex) -> Iterator[tuple[int, SliceRecord]]:
+    """Each sample's number and record, patient by patient."""
+    for samples in group_by(index.patients):
+        facts = _PatientFacts(source, int(index.patients[samples[0]]))
+        for sample, slice_index in zip(
+            samples.tolist(), index.slices[samples].tolist(), strict=True
+        ):
+            yield sample, SliceRecord(facts, slice_index)

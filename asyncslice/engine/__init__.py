@@ -1,0 +1,1 @@
+"""The scheduler, its workers, and the shared memory between them."""

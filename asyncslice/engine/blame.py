@@ -1,0 +1,38 @@
+"""After a worker's death: whether to try its work again."""
+
+from asyncslice.engine.failure import Failure
+from asyncslice.engine.messages import IDLE, LOADER_THREAD, MAIN_THREAD
+from asyncslice.engine.residency import Stay
+from asyncslice.engine.work import Piece, Run
+from asyncslice.errors import WorkerError
+
+TRIES = 3
+# With no sample in its hands, a worker was more likely killed from outside.
+TRIES_WITHOUT_SUSPECT = 6
+
+
+def blame(run: Run, status: list[int], loading: Stay | None, lost: list[Piece], death: str) -> bool:
+    """Count the death against what the worker was doing. True if that is now given up."""
+    suspects: list[tuple[object, Stay | Piece]] = []
+    if loading and status[LOADER_THREAD] != IDLE:
+        suspects = [(loading, loading)]
+    else:
+        held = set(status[MAIN_THREAD:])
+        suspects = [(sample, piece) for piece in lost for sample in held & set(piece.samples)]
+    tries = TRIES if suspects else TRIES_WITHOUT_SUSPECT
+    if not suspects and lost:
+        suspects = [(lost[0].batch, lost[0])]
+    elif not suspects and loading:
+        suspects = [((loading, "start"), loading)]
+    run.strikes.update({key for key, _ in suspects})
+    culprits = [work for key, work in suspects if run.strikes[key] >= tries]
+    for work in culprits:
+        work.failure = Failure(
+            WorkerError(
+                f"{death}, and that is {tries} deaths on the same work. SIGKILL usually means too "
+                "little memory: lower num_workers, prefetch_factor or patients_in_memory. Other "
+                "causes point to a crash in native code: run with num_workers=0 under "
+                "`python -X faulthandler` to see where."
+            )
+        )
+    return bool(culprits)

@@ -1,0 +1,212 @@
+"""The scheduler's hold on one worker: a process, or with `num_workers=0` a thread."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from asyncslice.engine import forks, seeding
+from asyncslice.engine.messages import FIRST_READER, IDLE, Answer, Frames, Order, Setup, frame
+from asyncslice.engine.packing import Packed
+from asyncslice.engine.segments import OwnedSegment, SegmentName
+from asyncslice.engine.worker import process
+from asyncslice.engine.worker.serve import serve
+
+# Every core has a worker already, so numerical libraries should not start a thread per core.
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_EXIT_SECONDS = 2
+
+
+class Link(ABC):
+    """Used on the scheduler's thread, though any may read `ready` and `status`.
+
+    Attributes:
+        ready: Whether the worker has finished starting.
+        status: The sample that each of its threads is working on.
+    """
+
+    def __init__(self, number: int, setup: Setup, on_answer: Callable[[int, Answer], None]) -> None:
+        self.number = number
+        self.ready = False
+        self.status = np.full(FIRST_READER + setup.threads, IDLE, np.int64)
+        self._on_answer = on_answer
+        self._loop = asyncio.get_running_loop()
+
+    @abstractmethod
+    def send(self, order: Order) -> None:
+        """Never blocks."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Begin to end the worker."""
+
+    @abstractmethod
+    def join(self) -> None:
+        """Wait a bounded time for its end."""
+
+
+class ProcessLink(Link, asyncio.BufferedProtocol):
+    """Starts a process. `on_death` is told its number and how it ended."""
+
+    def __init__(
+        self,
+        number: int,
+        setup: Setup,
+        on_answer: Callable[[int, Answer], None],
+        on_death: Callable[[int, str], None],
+        context: Any,
+        packed: tuple[SegmentName, Packed],
+    ) -> None:
+        super().__init__(number, setup, on_answer)
+        self._on_death = on_death
+        self._frames = Frames()
+        self._transport: asyncio.WriteTransport | None = None
+        self._unsent: list[bytes] = []
+        self._stopped = False
+        self._status_segment = OwnedSegment()
+        size = self.status.nbytes
+        self.status = self._status_segment.view(size, grow=True)[:size].view(np.int64)
+        self.status[:] = IDLE
+        self._line, their_line = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        forks.close_in_children(self._line, self._lifeline)
+        self._process = context.Process(
+            target=process.main,
+            args=(number, their_line, their_lifeline, (self._status_segment.name, size), packed),
+            name=f"{forks.WORKER_NAME}-{number}",
+            daemon=True,
+        )
+        self._process.env = {name: os.environ.get(name, "1") for name in _ONE_THREAD}
+        with their_line, their_lifeline:
+            try:
+                _start_deaf_to_interrupts(self._process)
+            except BaseException:
+                self._release()
+                raise
+        self._connecting = self._loop.create_task(
+            self._loop.create_connection(lambda: self, sock=self._line)
+        )
+
+    def send(self, order: Order) -> None:
+        if self._transport is None:
+            self._unsent.append(frame(order))
+        elif not self._transport.is_closing():
+            self._transport.write(frame(order))
+
+    def stop(self) -> None:
+        self._stopped = True
+        # A worker has nothing to save, and may be stuck in anything.
+        if self._process.exitcode is None:
+            with suppress(OSError):
+                os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        self._connecting.cancel()
+        if self._transport is not None:
+            self._transport.abort()
+
+    def join(self) -> None:
+        self._process.join(_EXIT_SECONDS)
+        self._release()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._frames.inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
+        for answer in self._frames.received(nbytes):
+            self._on_answer(self.number, answer)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._stopped:
+            return
+        self.stop()
+        self.join()
+        self._on_death(self.number, _cause(self._process.exitcode))
+
+    def _release(self) -> None:
+        self.status = self.status.copy()
+        self._status_segment.close()
+        self._line.close()
+        self._lifeline.close()
+
+
+def _start_deaf_to_interrupts(child: Any) -> None:
+    """Ctrl-C reaches the whole process group; a child still starting would print a traceback."""
+    if hasattr(signal, "pthread_sigmask"):
+        from multiprocessing import resource_tracker
+
+        from loky.backend import resource_tracker as loky_tracker
+
+        # Starting these unblocks the signal again, so they come first.
+        resource_tracker.ensure_running()
+        if child._start_method == "loky":
+            loky_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    child.start()
+
+
+def _cause(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return f"exit code {exit_code}"
+    try:
+        return signal.Signals(-exit_code).name
+    except ValueError:
+        return f"signal {-exit_code}"
+
+
+class ThreadLink(Link):
+    """Starts a thread that serves as a process would."""
+
+    def __init__(self, setup: Setup, on_answer: Callable[[int, Answer], None]) -> None:
+        super().__init__(0, setup, on_answer)
+        self._channel = _QueueChannel(self._loop, on_answer)
+        self._thread = threading.Thread(
+            target=serve,
+            args=(lambda: setup, 0, self._channel, self.status.data),
+            name=forks.WORKER_NAME,
+            daemon=True,
+        )
+        self._thread.start()
+
+    def send(self, order: Order) -> None:
+        self._channel.orders.put(order)
+
+    def stop(self) -> None:
+        self._channel.orders.put(None)
+
+    def join(self) -> None:
+        self._thread.join(_EXIT_SECONDS)
+        if self._thread.is_alive():
+            seeding.forget_borrower()
+
+
+class _QueueChannel:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_answer: Callable[[int, Answer], None]
+    ) -> None:
+        self.orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._loop = loop
+        self._on_answer = on_answer
+
+    def receive(self, block: bool) -> list[Order]:
+        orders: list[Order] = []
+        with suppress(Empty):
+            while (order := self.orders.get(block and not orders)) is not None:
+                orders.append(order)
+            raise EOFError
+        return orders
+
+    def send(self, answer: Answer) -> None:
+        with suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self._on_answer, 0, answer)

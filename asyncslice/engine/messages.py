@@ -1,0 +1,127 @@
+"""What the scheduler and a worker tell each other, and how it is framed on a socket."""
+
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.engine.failure import Failure
+from asyncslice.engine.packing import Packed
+from asyncslice.engine.rows import Rows
+from asyncslice.engine.segments import SegmentName
+
+# A worker's status is one int64 per thread: the sample it is working on, or IDLE. The scheduler
+# reads it from shared memory, and so can name the culprit of a crash or a stall.
+IDLE = -1
+LOADER_THREAD, MAIN_THREAD, FIRST_READER = range(3)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every worker of a loader is given once. With 0 `workers`, one runs as a thread."""
+
+    dataset: SliceDataset
+    collate_fn: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], None] | None
+    batched: bool
+    workers: int
+    threads: int
+    seed: int
+    rank: int
+
+
+class Task(NamedTuple):
+    """Make `rows` of a batch of `size`. Tasks of an earlier `batch` go first.
+
+    Attributes:
+        samples: The dataset's index for each row.
+        positions: Each row's place in the epoch, from which its randomness comes.
+        stays: For each row, the stay that holds its volumes, if patients have one owner.
+        loose: Instead of rows to read: the rows and pickled samples of all parts, to collate.
+    """
+
+    id: int
+    batch: int
+    segment: SegmentName
+    size: int
+    rows: list[int]
+    samples: list[int]
+    positions: list[int]
+    seed: int
+    epoch: int
+    stays: list[int] | None = None
+    loose: list[tuple[list[int], bytes]] | None = None
+
+
+class Load(NamedTuple):
+    """Open the patient of `sample`, and keep it until the `Drop`."""
+
+    stay: int
+    sample: int
+
+
+class Drop(NamedTuple):
+    stay: int
+
+
+class Cancel(NamedTuple):
+    """Drop all stays, and answer all tasks so far without doing them."""
+
+
+class Ready(NamedTuple):
+    """The worker has started and imported what it needs."""
+
+
+class Done(NamedTuple):
+    """A task's answer. Bytes are samples for a later `collate_fn`; None means cancelled."""
+
+    task: int
+    result: Rows | Packed | bytes | Failure | None
+    bytes_read: int = 0
+    volumes_loaded: int = 0
+
+
+class Loaded(NamedTuple):
+    stay: int
+    failure: Failure | None
+    bytes_read: int = 0
+
+
+Order = Task | Load | Drop | Cancel
+Answer = Ready | Done | Loaded
+
+_LENGTH = struct.Struct("<Q")
+
+
+def frame(message: Order | Answer) -> bytes:
+    """A message as it goes over a socket."""
+    pickled = pickle.dumps(message, protocol=5)
+    return _LENGTH.pack(len(pickled)) + pickled
+
+
+class Frames:
+    """Turns a socket's bytes back into messages. Receive into `inbox`, then call `received`."""
+
+    def __init__(self) -> None:
+        self.inbox = memoryview(bytearray(1 << 16))
+        self._pending = bytearray()
+
+    def received(self, count: int) -> list[Any]:
+        pending = self._pending
+        pending += self.inbox[:count]
+        messages = []
+        while len(pending) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(pending)[0]
+            if len(pending) < end:
+                break
+            messages.append(pickle.loads(pending[_LENGTH.size : end]))
+            del pending[:end]
+        return messages
+
+
+def describe(dataset: SliceDataset, sample: int, *, whole: bool = False) -> str:
+    """A sample, or its whole patient, for a message."""
+    patient = f"patient {dataset.source.patients[dataset.index.patients[sample]]!r}"
+    return patient if whole else f"{patient}, slice {dataset.index.slices[sample]}"

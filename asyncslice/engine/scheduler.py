@@ -1,0 +1,305 @@
+"""The scheduler: gives patients to workers, and turns their answers into batches.
+
+All of it runs on one asyncio loop, woken by the caller's requests and the workers' answers.
+"""
+
+import asyncio
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from asyncslice.engine import rows
+from asyncslice.engine.blame import blame
+from asyncslice.engine.crew import Crew
+from asyncslice.engine.failure import Failure
+from asyncslice.engine.messages import (
+    Answer,
+    Cancel,
+    Done,
+    Drop,
+    Load,
+    Loaded,
+    Setup,
+    Task,
+    describe,
+)
+from asyncslice.engine.packing import Packed, unpack
+from asyncslice.engine.pool import BufferPool
+from asyncslice.engine.work import Batch, Piece, Request, Run, rows_by_patient, share_out
+from asyncslice.geometry import Array
+
+# A message costs the training process about as much as a worker spends on this many voxels,
+# times a hundred. Smaller batches go to one worker whole.
+_VOXELS_PER_PART = 2_000_000
+
+_RELOADS = (
+    "This order returns to more patients than patients_in_memory, so whole volumes are loaded "
+    'again and again. The batches are right, but slow. Use shuffle="window", raise '
+    "patients_in_memory, or read single slices from a store made by asyncslice-convert."
+)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How batches reach the caller.
+
+    Attributes:
+        in_flight: How many may be on their way, besides the one that the caller waits for.
+        finish: A last, slow step such as pinning. It runs beside the loop.
+    """
+
+    in_flight: int
+    tensors: bool
+    finish: Callable[[Any], Any] | None
+
+
+class Scheduler:
+    """Other threads may read `counts` and take from `notices`; all else is the loop's."""
+
+    def __init__(
+        self, setup: Setup, context: Any, delivery: Delivery, counts: Counter[str]
+    ) -> None:
+        self.crew = Crew(setup, context, self._on_answer, self._on_death)
+        self.pool = BufferPool(delivery.in_flight)
+        self.notices: deque[str] = deque()
+        self.counts = counts
+        self._setup = setup
+        self._dataset = setup.dataset
+        self._delivery = delivery
+        self._run: Run | None = None
+        self._unsent: list[Piece] = []
+        self._sent: dict[int, tuple[int, list[Piece]]] = {}
+        self._rows_to_do = [0] * self.crew.size
+        self._warned_of_reloads = False
+        self._task_ids = itertools.count()
+        self._slice_voxels = self._dataset.source.slice_voxels()
+
+    def post(self, run: Run, requests: list[Request], allowed: int) -> None:
+        """Learn of further batches, and put those numbered below `allowed` in flight."""
+        if run.mailbox.error:
+            return
+        if run is not self._run:
+            self.abandon(self._run)
+            self._run = run
+        run.upcoming.extend(self._plan(run, request) for request in requests)
+        while run.upcoming and run.started < allowed:
+            self._start(run.upcoming.popleft())
+            run.started += 1
+        self._pump()
+
+    def abandon(self, run: Run | None) -> None:
+        """Forget a pass. Its buffers return as the workers answer."""
+        if run is None or run is not self._run:
+            return
+        self._run = None
+        run.upcoming.clear()
+        unsent, self._unsent = self._unsent, []
+        for piece in unsent:
+            self._settle([piece], None)
+        if self._sent or run.residency:
+            for link in self.crew.links.values():
+                link.send(Cancel())
+
+    def _plan(self, run: Run, request: Request) -> Batch:
+        batch = Batch(run, request, len(request.samples))
+        if run.residency:
+            for patient, its_rows in self._patients(request).items():
+                sample = request.samples[its_rows[0]]
+                stay = run.residency.plan(request.number, patient, sample, len(its_rows))
+                batch.stays.append((stay, its_rows))
+            if run.residency.thrashing and not self._warned_of_reloads:
+                self._warned_of_reloads = True
+                self.notices.append(_RELOADS)
+        return batch
+
+    def _patients(self, request: Request) -> dict[int, list[int]]:
+        return rows_by_patient(self._dataset.index.patients[request.samples].tolist())
+
+    def _start(self, batch: Batch) -> None:
+        batch.segment = self.pool.take()
+        if batch.run.residency:
+            self._unsent += [Piece(batch, its_rows, stay=stay) for stay, its_rows in batch.stays]
+            return
+        parts = (
+            1 if self._setup.collate_fn else batch.missing * self._slice_voxels // _VOXELS_PER_PART
+        )
+        if parts > 1:
+            shares = share_out(self._patients(batch.request), self._rows_to_do, parts)
+        else:
+            shares = {self._least_busy(): list(range(batch.missing))}
+        for worker, its_rows in shares.items():
+            self._send(worker, [Piece(batch, its_rows, worker)])
+
+    def _least_busy(self) -> int:
+        return self._rows_to_do.index(min(self._rows_to_do))
+
+    def _pump(self) -> None:
+        """Send all that can be sent, until nothing changes."""
+        run = self._run
+        while run:
+            while run.residency and (stay := run.residency.admit(run.started)):
+                assert stay.worker is not None
+                self.crew.send(stay.worker, Load(stay.id, stay.sample))
+            waiting, self._unsent = self._unsent, []
+            ready: dict[tuple[Batch, int], list[Piece]] = {}
+            failed = False
+            for piece in waiting:
+                stay = piece.stay
+                worker = piece.worker if stay is None else stay.worker if stay.loaded else None
+                if failure := piece.failure or (stay and stay.failure):
+                    self._settle([piece], failure)
+                    failed = True
+                elif worker is None:
+                    self._unsent.append(piece)
+                else:
+                    ready.setdefault((piece.batch, worker), []).append(piece)
+            for (_, worker), pieces in ready.items():
+                self._send(worker, pieces)
+            if not failed:  # Otherwise a stay may have made room.
+                return
+
+    def _send(self, worker: int, pieces: list[Piece]) -> None:
+        batch = pieces[0].batch
+        run, (number, samples, positions) = batch.run, batch.request
+        assert batch.segment is not None
+        its_rows = _rows_of(pieces)
+        stays = {row: piece.stay.id for piece in pieces if piece.stay for row in piece.rows}
+        task = Task(
+            id=next(self._task_ids),
+            batch=number,
+            segment=batch.segment.name,
+            size=len(samples),
+            rows=its_rows,
+            samples=[samples[row] for row in its_rows],
+            positions=[positions[row] for row in its_rows],
+            seed=run.seed,
+            epoch=run.epoch,
+            stays=[stays[row] for row in its_rows] if stays else None,
+            loose=pieces[0].loose,
+        )
+        self._sent[task.id] = worker, pieces
+        self._rows_to_do[worker] += len(its_rows)
+        self.crew.send(worker, task)
+
+    def _on_answer(self, worker: int, answer: Answer) -> None:
+        if isinstance(answer, Done):
+            pieces = self._sent.pop(answer.task)[1]
+            self._rows_to_do[worker] -= sum(len(piece.rows) for piece in pieces)
+            self.counts["bytes_read"] += answer.bytes_read
+            self.counts["volumes_loaded"] += answer.volumes_loaded
+            self._settle(pieces, answer.result)
+        elif isinstance(answer, Loaded):
+            self._on_loaded(worker, answer)
+        elif worker in self.crew.links:
+            self.crew.links[worker].ready = True
+        self._pump()
+
+    def _on_loaded(self, worker: int, answer: Loaded) -> None:
+        if self._dataset.source.loads_volumes and not answer.failure:
+            self.counts["volumes_loaded"] += 1
+            self.counts["bytes_read"] += answer.bytes_read
+        loading = self._run.residency.loading if self._run and self._run.residency else {}
+        if worker in loading and loading[worker].id == answer.stay:
+            stay = loading.pop(worker)
+            stay.loaded, stay.failure = True, answer.failure
+
+    def _on_death(self, worker: int, cause: str) -> None:
+        link, run = self.crew.links.pop(worker), self._run
+        self.counts["worker_deaths"] += 1
+        self._rows_to_do[worker] = 0
+        tasks = [task for task, (its_worker, _) in self._sent.items() if its_worker == worker]
+        lost = []
+        for piece in [piece for task in tasks for piece in self._sent.pop(task)[1]]:
+            if piece.batch.run is run:
+                lost.append(piece)
+            else:
+                self._settle([piece], None)
+        activity = self.crew.activity(link)
+        death = f"Worker {worker} died of {cause}" + (f" while {activity}" if activity else "")
+        loading = run.residency.loading.get(worker) if run and run.residency else None
+        if not (run and blame(run, link.status.tolist(), loading, lost, death)):
+            self.notices.append(f"{death}. It is replaced and its work redone; no batch changes.")
+        if run and run.residency:
+            run.residency.lose(worker)
+        self._unsent[:0] = lost
+        self._pump()
+
+    def _settle(self, pieces: list[Piece], result: Any) -> None:
+        """Note that no worker will touch these pieces again."""
+        batch, its_rows = pieces[0].batch, _rows_of(pieces)
+        run, segment = batch.run, batch.segment
+        assert segment is not None
+        for piece in pieces:
+            stay = piece.stay
+            if (
+                run is self._run
+                and run.residency
+                and stay
+                and run.residency.use(stay, len(piece.rows))
+            ):
+                assert stay.worker is not None
+                self.crew.send(stay.worker, Drop(stay.id))
+        batch.results.append((its_rows, result))
+        batch.missing -= len(its_rows)
+        if batch.missing:
+            return
+        results, batch.results = sorted(batch.results, key=lambda entry: entry[0]), []
+        failure = next((result for _, result in results if isinstance(result, Failure)), None)
+        if failure or run is not self._run:
+            self.pool.put_back(segment)
+            run.mailbox.put(batch.request.number, failure)
+        elif isinstance(result, bytes):  # No worker had all samples, so one collates them now.
+            batch.missing = len(batch.request.samples)
+            everything = list(range(batch.missing))
+            self._unsent.append(Piece(batch, everything, self._least_busy(), loose=results))
+        else:
+            self._deliver(batch, results)
+
+    def _deliver(self, batch: Batch, results: list[tuple[list[int], Any]]) -> None:
+        segment, samples = batch.segment, batch.request.samples
+        put = partial(batch.run.mailbox.put, batch.request.number)
+
+        def fetch(size: int) -> Array:
+            assert segment is not None
+            content = self.pool.hand_over(segment, size)
+            batch.segment = None
+            return content
+
+        def name(row: int) -> str:
+            return describe(self._dataset, samples[row])
+
+        try:
+            first = results[0][1]
+            if isinstance(first, Packed):
+                outcome = unpack(first, fetch(first.size))
+            else:
+                outcome = rows.assemble(
+                    results, name, fetch, self._delivery.tensors, self._setup.batched
+                )
+        except Exception as error:
+            if batch.segment:
+                self.pool.put_back(batch.segment)
+            put(Failure(error))
+            return
+        if self._delivery.finish:
+            asyncio.get_running_loop().run_in_executor(
+                None, _finish, self._delivery.finish, outcome, put
+            )
+        else:
+            put(outcome)
+
+
+def _finish(step: Callable[[Any], Any], batch: Any, put: Callable[[Any], None]) -> None:
+    try:
+        put(step(batch))
+    except Exception as error:
+        put(Failure(error))
+
+
+def _rows_of(pieces: list[Piece]) -> list[int]:
+    if len(pieces) == 1:
+        return pieces[0].rows
+    return sorted(row for piece in pieces for row in piece.rows)

@@ -1,0 +1,31 @@
+"""Tensors as arrays and back. Neither direction copies, and torch is imported only when needed."""
+
+import sys
+from typing import Any
+
+from asyncslice.geometry import Array
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(tensor: Any) -> tuple[Array, str | None]:
+    """A tensor's values, and torch's name of their type if NumPy has none, as for bfloat16."""
+    import torch
+
+    plain = tensor.as_subclass(torch.Tensor).detach()
+    try:
+        return plain.numpy(force=True), None
+    except TypeError:
+        bits = getattr(torch, f"int{8 * plain.element_size()}")
+        return plain.view(bits).numpy(force=True), str(plain.dtype).removeprefix("torch.")
+
+
+def from_array(array: Array, dtype: str | None = None) -> Any:
+    """The inverse of `to_array`."""
+    import torch
+
+    tensor = torch.from_numpy(array)
+    return tensor.view(getattr(torch, dtype)) if dtype else tensor

@@ -1,0 +1,204 @@
+"""One task, from reading to its answer."""
+
+import pickle
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from asyncslice.dataset.patient import Patient, Read, Sample, list_reads
+from asyncslice.dataset.reading import OpenPatients, Volumes
+from asyncslice.engine import rows
+from asyncslice.engine.failure import Failure
+from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Setup, Task, describe
+from asyncslice.engine.packing import Packed, dumps, pack
+from asyncslice.engine.segments import Segment, SegmentName
+from asyncslice.engine.worker.readers import Readers, SampleError, stop
+from asyncslice.engine.worker.user_code import UserCode
+from asyncslice.geometry import Array
+
+
+@dataclass
+class Workshop:
+    """What a worker's jobs share."""
+
+    setup: Setup
+    status: memoryview
+    readers: Readers
+    user_code: UserCode
+    patients: OpenPatients
+    stays: dict[int, Volumes] = field(default_factory=dict)
+    segments: dict[int, Segment] = field(default_factory=dict)
+
+    def segment(self, name: SegmentName) -> Segment:
+        segment = self.segments.get(name.slot)
+        if segment is None or segment.name != name:
+            segment = self.segments[name.slot] = Segment(name)
+        return segment
+
+
+class Job:
+    """Begins on arrival, so that reads overlap earlier jobs, and is finished in its turn."""
+
+    def __init__(self, task: Task, shop: Workshop) -> None:
+        self.task = task
+        self._shop = shop
+        self._dataset = shop.setup.dataset
+        self._patients: list[Patient] = []
+        self._slices: list[int] = self._dataset.index.slices[task.samples].tolist()
+        self._reads: list[Read] = []
+        self._reading: list[Future[int]] = []
+        self._ready: dict[int, Sample] = {}
+        self._result: rows.Rows | Packed | bytes | Failure | None = None
+        self._bytes_read = 0
+        self._volumes_loaded = 0
+        try:
+            if task.loose is None:
+                self._begin()
+        except BaseException as error:
+            self._fail(error)
+
+    def finish(self) -> Done:
+        """Do what is left."""
+        try:
+            if not isinstance(self._result, Failure):
+                self._bytes_read += self._shop.readers.run(self._reads)
+                self._bytes_read += sum(future.result() for future in self._reading)
+            if self._result is None:
+                with self._shop.user_code.guard():
+                    self._result = self._collate() if self._shop.setup.collate_fn else self._stack()
+        except BaseException as error:
+            self._fail(error)
+        self._shop.status[MAIN_THREAD] = IDLE
+        return Done(self.task.id, self._result, self._bytes_read, self._volumes_loaded)
+
+    def cancel(self) -> Done:
+        """Give up, leaving the buffer free for another batch."""
+        stop(self._reading)
+        return Done(self.task.id, None)
+
+    def _begin(self) -> None:
+        task, shop, dataset = self.task, self._shop, self._dataset
+        if task.stays is None:
+            numbers = dataset.index.patients[task.samples].tolist()
+            self._patients = list(map(shop.patients.get, numbers))
+        else:
+            self._patients = [shop.stays[stay].patient for stay in task.stays]
+        arrays: list[Any]
+        if not (dataset.transforms or shop.setup.collate_fn):
+            arrays = self._rows_of_batch()
+        elif shop.readers.in_background or dataset.recipe.context:
+            arrays = list(map(Patient.blank_sample, self._patients, self._slices))
+            self._ready = dict(enumerate(arrays))
+        else:
+            return  # Each sample is read just before its transform, and so is still in cache.
+        reads = list_reads(zip(task.samples, self._patients, self._slices, arrays, strict=True))
+        if shop.readers.in_background:
+            self._reading = shop.readers.start(reads)
+        else:
+            self._reads = reads
+
+    def _rows_of_batch(self) -> list[dict[str, Array]]:
+        """With no user's code in between, slices are decoded straight into the batch."""
+        patients = self._patients
+        first = patients[0]
+        layout, skeleton = rows.blank_layout(first.signature, tuple(first.attributes))
+        for place, patient in enumerate(patients):
+            if patient.signature != first.signature:
+                self._check(
+                    layout, rows.blank_layout(patient.signature, tuple(first.attributes))[0], place
+                )
+        size, columns = self._columns(layout)
+        values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
+        for name in first.attributes:
+            values[name,] = [one.attributes[name] for one in patients]
+        self._result = rows.Rows(size, dumps((layout, skeleton, values)))
+        return [
+            {path[0]: column[row] for path, column in columns.items()} for row in self.task.rows
+        ]
+
+    def _stack(self) -> rows.Rows:
+        values: dict[rows.Path, list[Any]] = {}
+        for place, sample in enumerate(self._samples()):
+            its_layout, its_skeleton, leaves = rows.take_apart(sample)
+            if place == 0:
+                layout, skeleton = its_layout, its_skeleton
+                size, columns = self._columns(layout)
+            self._check(layout, its_layout, place)
+            for path, leaf in leaves.items():
+                if path in columns:
+                    columns[path][self.task.rows[place]] = leaf
+                else:
+                    values.setdefault(path, []).append(leaf)
+        return rows.Rows(size, dumps((layout, skeleton, values)))
+
+    def _collate(self) -> Packed | bytes:
+        task = self.task
+        if task.loose is None:
+            samples = list(self._samples())
+            if len(samples) < task.size:
+                return dumps(samples)
+        else:
+            samples = [None] * task.size
+            for its_rows, pickled in task.loose:
+                for row, sample in zip(its_rows, pickle.loads(pickled), strict=True):
+                    samples[row] = sample
+        return pack(self._shop.user_code.collate(task, samples), self._shop.segment(task.segment))
+
+    def _samples(self) -> Iterator[Any]:
+        task, shop = self.task, self._shop
+        for place, position in enumerate(task.positions):
+            read, volume = partial(self._read, place), partial(self._volume, place)
+            if self._dataset.transforms:
+                yield shop.user_code.transform(task, position, read, volume)
+            else:
+                yield read()
+        shop.status[MAIN_THREAD] = IDLE
+
+    def _read(self, place: int) -> Sample:
+        number, patient, index = (
+            self.task.samples[place],
+            self._patients[place],
+            self._slices[place],
+        )
+        sample = self._ready.pop(place, None)
+        if sample is None:
+            sample = patient.blank_sample(index)
+            self._bytes_read += self._shop.readers.run(
+                list_reads([(number, patient, index, sample)])
+            )
+        self._shop.status[MAIN_THREAD] = number
+        return sample
+
+    def _volume(self, place: int, name: str) -> Array:
+        stays, shop = self.task.stays, self._shop
+        volumes = (
+            shop.stays[stays[place]] if stays else shop.patients.volumes(self._patients[place])
+        )
+        first, before = not volumes.arrays, volumes.bytes_read
+        array = volumes.get(name)
+        self._bytes_read += volumes.bytes_read - before
+        self._volumes_loaded += first and not self._dataset.source.loads_volumes
+        return array
+
+    def _columns(self, layout: rows.Layout) -> tuple[int, dict[rows.Path, Array]]:
+        offsets, size = rows.place(layout, self.task.size)
+        memory = self._shop.segment(self.task.segment).view(size, grow=True)
+        return size, rows.arrays_in(memory, layout, offsets, self.task.size)
+
+    def _check(self, layout: rows.Layout, other: rows.Layout, place: int) -> None:
+        if other != layout:
+            first, odd = (describe(self._dataset, self.task.samples[at]) for at in (0, place))
+            raise rows.mismatch(layout, first, other, odd)
+
+    def _fail(self, error: BaseException) -> None:
+        stop(self._reading)
+        sample = self._shop.status[MAIN_THREAD]
+        if isinstance(error, SampleError) and error.__cause__:
+            sample, error = error.sample, error.__cause__
+        if sample == IDLE:
+            doing = f"making the batch with {describe(self._dataset, self.task.samples[0])}"
+        else:
+            doing = f"working on {describe(self._dataset, sample)}"
+        self._result = Failure(error, doing)

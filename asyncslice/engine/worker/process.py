@@ -1,0 +1,99 @@
+"""The entry point of a worker process."""
+
+import ctypes
+import io
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+from asyncslice.engine import forks
+from asyncslice.engine.messages import Answer, Frames, Order, Setup, frame
+from asyncslice.engine.packing import Packed, unpack
+from asyncslice.engine.segments import Segment, SegmentName
+from asyncslice.engine.worker.serve import serve
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _SocketChannel:
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+        self._frames = Frames()
+        self._sending = threading.Lock()
+
+    def receive(self, block: bool) -> list[Order]:
+        if not block and not _is_readable(self._line):
+            return []
+        count = self._line.recv_into(self._frames.inbox)
+        if not count:
+            raise EOFError
+        return self._frames.received(count)
+
+    def send(self, answer: Answer) -> None:
+        data = frame(answer)
+        with self._sending, suppress(ConnectionError):
+            self._line.sendall(data)
+
+
+def _is_readable(line: socket.socket) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([line], [], [], 0)[0])
+    poll = select.poll()  # select.select fails on descriptors above 1023.
+    poll.register(line, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def main(
+    number: int,
+    line: socket.socket,
+    lifeline: socket.socket,
+    status: tuple[SegmentName, int],
+    setup: tuple[SegmentName, Packed],
+) -> None:
+    """Serve the scheduler at the other end of `line`, and never outlive it."""
+
+    def get_setup() -> Setup:
+        # The index and the catalog stay in shared pages, so a worker's own memory does not grow.
+        name, packed = setup
+        unpacked: Setup = unpack(packed, Segment(name).private_view(packed.size))
+        return unpacked
+
+    try:
+        _leave_interrupts_to_parent()
+        _die_with_parent(lifeline)
+        for end in (line, lifeline):
+            end.set_inheritable(False)
+            end.setblocking(True)
+        forks.close_in_children(line, lifeline)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # A worker is killed, with no flush.
+        name, size = status
+        slots = Segment(name).view(size)[:size].data.cast("q")
+        serve(get_setup, number, _SocketChannel(line), slots)
+    except BaseException:
+        if not _is_readable(lifeline):
+            traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _leave_interrupts_to_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):  # It was blocked to cover the interpreter's start.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _die_with_parent(lifeline: socket.socket) -> None:
+    def watch() -> None:
+        with suppress(OSError):
+            lifeline.recv(1)
+        os._exit(0)
+
+    threading.Thread(target=watch, name="asyncslice-lifeline", daemon=True).start()
+    if sys.platform == "linux":  # This works even while a transform holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -1,0 +1,1 @@
+"""The public loader: its options, its order and its passes."""

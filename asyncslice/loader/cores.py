@@ -1,0 +1,47 @@
+"""What "auto" means for workers and threads."""
+
+import multiprocessing
+import os
+import sys
+
+import loky
+
+from asyncslice.sources.base import Source
+
+# Each worker keeps `prefetch_factor` batches in memory, and few models can use more than these.
+_MOST_WORKERS = 16
+_MOST_THREADS = 4
+_WAITING_THREADS = 32
+# Smaller slices decode so quickly that threads would mostly wait for the GIL.
+_VOXELS_FOR_THREADS = 200 * 200
+
+
+def usable_cores(world_size: int) -> int:
+    """The cores that affinity and the cgroup's quota allow, shared among the node's ranks."""
+    cores = int(loky.cpu_count())
+    ranks = _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if not ranks and _count("SLURM_NTASKS") > 1 and _count("SLURM_CPUS_PER_TASK"):
+        return min(cores, _count("SLURM_CPUS_PER_TASK"))
+    if not ranks:  # No launcher tells: take one rank per GPU, or all on this node.
+        torch = sys.modules.get("torch") if world_size > 1 else None
+        ranks = min(world_size, (torch and torch.cuda.device_count()) or world_size)
+    return max(cores // ranks, 1)
+
+
+def auto_workers(cores: int) -> int:
+    """One per core; none in a daemon process, which may not have children."""
+    return 0 if multiprocessing.current_process().daemon else min(cores, _MOST_WORKERS)
+
+
+def auto_threads(cores: int, workers: int, source: Source) -> int:
+    """The cores that the workers leave over, or many where reads mostly wait."""
+    if source.latency_bound:
+        return _WAITING_THREADS
+    if source.loads_volumes or source.slice_voxels() < _VOXELS_FOR_THREADS:
+        return 1
+    return max(min(cores // max(workers, 1), _MOST_THREADS), 1)
+
+
+def _count(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdigit() else 0

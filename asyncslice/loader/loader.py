@@ -1,0 +1,209 @@
+"""The public loader."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from asyncslice.checks import whole_number
+from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.engine.messages import Setup
+from asyncslice.loader import cores, options
+from asyncslice.loader.iterators import AsyncBatchIterator, BatchIterator
+from asyncslice.loader.order import Order
+from asyncslice.loader.passes import Pass
+from asyncslice.loader.runtime import Runtime, Settings
+from asyncslice.loader.state import load_state, save_state
+from asyncslice.store.store import Location
+
+
+class AsyncSliceLoader:
+    """Batches of slices, through `for` or `async for`.
+
+    The arguments that it shares with `torch.utils.data.DataLoader` mean the same. A batch belongs
+    to the caller: it never changes after delivery, however long it is kept.
+
+    Args:
+        dataset_or_store: A `SliceDataset`, or the path or URL of a store.
+        shuffle: "exact" is a full permutation. "window" mixes `patients_in_memory` patients at a
+            time. True is "exact" on a store, and "window" where whole volumes are loaded.
+        num_workers: Processes; "auto" follows the usable cores, and 0 starts none.
+        timeout: The seconds to wait for a batch; 0 waits for ever.
+        seed: Fixes orders and transforms. By default torch's, or 0 across ranks.
+        patients_in_memory: The shuffle's window, and the most whole volumes in use at once.
+        threads_per_worker: Threads that read and decode.
+        rank: With `world_size`, which share to take. By default from torch.distributed.
+        even_ranks: Repeat a few slices so that all ranks take equally many steps.
+        device: Where to deliver batches. The next one is copied ahead.
+        output: "torch" for tensors, or "numpy" for arrays, which needs no torch import.
+        generator: A torch generator, whose initial seed stands in for `seed`.
+        persistent_workers: False starts new workers for each pass.
+
+    Example:
+        >>> with AsyncSliceLoader("scans.zarr", batch_size=16, shuffle=True) as loader:
+        ...     for batch in loader:
+        ...         images, labels = batch["image"], batch["label"]
+    """
+
+    def __init__(
+        self,
+        dataset_or_store: SliceDataset | Location,
+        batch_size: int | None = 1,
+        shuffle: bool | Literal["exact", "window"] | None = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        num_workers: int | Literal["auto"] = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        *,
+        seed: int | None = None,
+        patients_in_memory: int = 8,
+        threads_per_worker: int | Literal["auto"] = "auto",
+        prefetch_factor: int | None = 2,
+        in_order: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_ranks: bool = True,
+        device: Any = None,
+        output: Literal["torch", "numpy"] = "torch",
+        generator: Any = None,
+        persistent_workers: bool = True,
+    ) -> None:
+        options.check_exclusions(batch_size, shuffle, sampler, batch_sampler, drop_last)
+        options.check_function("collate_fn", collate_fn)
+        options.check_function("worker_init_fn", worker_init_fn)
+        options.check_output(output, pin_memory, device)
+        size = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self.batch_size = None if batch_size is None or batch_sampler is not None else size
+        self.drop_last = bool(drop_last)
+        self.collate_fn = collate_fn
+        self.worker_init_fn = worker_init_fn
+        self.pin_memory = bool(pin_memory)
+        self.timeout = options.check_timeout(timeout)
+        prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
+        self.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
+        window = whole_number("patients_in_memory", patients_in_memory, 1)
+        self._workers = options.number_or_auto("num_workers", num_workers, 0)
+        self._threads = options.number_or_auto("threads_per_worker", threads_per_worker, 1)
+        self._batched = batch_size is not None
+        self._settings = Settings(
+            context=options.find_context(multiprocessing_context, num_workers),
+            persistent=bool(persistent_workers),
+            prefetch_factor=self.prefetch_factor,
+            patients_in_memory=window,
+            in_order=bool(in_order),
+            timeout=self.timeout,
+            tensors=output == "torch",
+            pin_memory=self.pin_memory,
+            device=options.check_device(device),
+        )
+        if not isinstance(dataset_or_store, SliceDataset):
+            dataset_or_store = SliceDataset(dataset_or_store)
+        self.dataset = dataset_or_store
+        chosen = options.choose_sampler(self.dataset, shuffle, window, sampler, batch_sampler)
+        seed = options.find_seed(seed, generator)
+        self._order = Order(chosen, size, self.drop_last, seed, rank, world_size, bool(even_ranks))
+        # Frameworks name the epoch on `sampler` and on `batch_sampler.sampler`; one is always ours.
+        self.sampler: Any = chosen if sampler is None else sampler
+        self.batch_sampler: Any = batch_sampler
+        if self.batch_size is not None:
+            self.batch_sampler = options.Batches(chosen, size, self.drop_last)
+        self._runtime = Runtime()
+
+    def __iter__(self) -> BatchIterator:
+        """A pass. Its first batch ends any earlier pass, whose iterator then raises."""
+        return BatchIterator(self._begin, self._runtime.counts)
+
+    def __aiter__(self) -> AsyncBatchIterator:
+        return AsyncBatchIterator(self._begin, self._runtime.counts)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return len(self._order)
+
+    def __repr__(self) -> str:
+        order = self._order.sampler.describe()
+        return f"AsyncSliceLoader({self.dataset!r}, batch_size={self.batch_size}, {order})"
+
+    @property
+    def num_workers(self) -> int:
+        """The number of processes, with "auto" worked out."""
+        return cores.auto_workers(self._cores()) if self._workers is None else self._workers
+
+    @property
+    def threads_per_worker(self) -> int:
+        """The number of reader threads, with "auto" worked out."""
+        return self._threads or cores.auto_threads(
+            self._cores(), self.num_workers, self.dataset.source
+        )
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """Totals since the loader was made.
+
+        `slices` and `batches` count what was delivered, and `wait_seconds` the time spent waiting
+        for it. `bytes_read`, `volumes_loaded` and `worker_deaths` include work done ahead.
+        """
+        return dict(self._runtime.counts)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the next pass. A loaded position holds if it lies in that epoch."""
+        self._order.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON value that tells what has been delivered."""
+        return save_state(self._order, self._data)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on where `state` was saved. Nothing before that is read."""
+        load_state(self._order, self._data, state)
+        self._runtime.end_pass("load_state_dict was called")
+
+    def close(self) -> None:
+        """Stop the workers. Batches stay valid. A later `with` opens the loader again."""
+        self._runtime.close()
+
+    async def aclose(self) -> None:
+        """`close` without blocking the event loop."""
+        await asyncio.shield(asyncio.to_thread(self.close))
+
+    def __enter__(self) -> Self:
+        self._runtime.closed = False
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    @cached_property
+    def _data(self) -> str:
+        dataset = self.dataset
+        fingerprint = dataset.index.fingerprint(dataset.source)
+        return f"{len(dataset)} slices of {len(dataset.patients)} patients ({fingerprint})"
+
+    def _cores(self) -> int:
+        return cores.usable_cores(self._order.ranks.world_size)
+
+    def _begin(self) -> Pass:
+        return self._runtime.begin(self._order, self._setup, self._settings)
+
+    def _setup(self) -> Setup:
+        return Setup(
+            dataset=self.dataset,
+            collate_fn=self.collate_fn,
+            worker_init_fn=self.worker_init_fn,
+            batched=self._batched,
+            workers=self.num_workers,
+            threads=self.threads_per_worker,
+            seed=self._order.seed,
+            rank=self._order.ranks.rank,
+        )

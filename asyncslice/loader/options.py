@@ -1,0 +1,142 @@
+"""Checking the loader's arguments, which exclude each other as torch's DataLoader's do."""
+
+import multiprocessing
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import loky.backend
+
+from asyncslice.checks import listing, whole_number
+from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.errors import UsageError
+from asyncslice.loader.user_sampler import UserSampler
+from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.shuffles import ExactShuffle, Unshuffled, WindowShuffle
+
+
+def check_exclusions(
+    batch_size: int | None, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: bool
+) -> None:
+    if sampler is not None and shuffle:
+        raise UsageError("sampler is mutually exclusive with shuffle: let the sampler shuffle.")
+    if batch_sampler is not None and (
+        batch_size != 1 or shuffle or sampler is not None or drop_last
+    ):
+        raise UsageError(
+            "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last: "
+            "it decides all of them."
+        )
+    if batch_size is None and drop_last:
+        raise UsageError(
+            "batch_size=None is mutually exclusive with drop_last: there are no batches."
+        )
+
+
+def choose_sampler(
+    dataset: SliceDataset, shuffle: Any, window: int, sampler: Any, batch_sampler: Any
+) -> PlannedSampler | UserSampler:
+    """What decides the order."""
+    batched = batch_sampler is not None
+    given = batch_sampler if batched else sampler
+    if isinstance(given, PlannedSampler):
+        name = type(given).__name__
+        if given.batched != batched:
+            raise UsageError(f"Pass {name} as {'batch_sampler' if given.batched else 'sampler'}=.")
+        if not _same_slices(given.dataset, dataset):
+            raise UsageError(
+                f"This {name} was made for other slices than the loader's: {given.dataset!r} and "
+                f"{dataset!r}. Make it after any split, filter or select."
+            )
+        return given
+    if given is not None:
+        return UserSampler(given, batched, len(dataset))
+    if shuffle not in (None, False, True, "exact", "window"):
+        raise UsageError(f'shuffle must be False, True, "exact" or "window", not {shuffle!r}.')
+    if not shuffle:
+        return Unshuffled(dataset)
+    if shuffle == "window" or (shuffle != "exact" and dataset.source.loads_volumes):
+        return WindowShuffle(dataset, window)
+    return ExactShuffle(dataset)
+
+
+def _same_slices(one: SliceDataset, other: SliceDataset) -> bool:
+    return one.index is other.index or (
+        one.index.fingerprint(one.source) == other.index.fingerprint(other.source)
+    )
+
+
+def find_context(context: Any, num_workers: int | str) -> Any:
+    """What starts the workers: by default loky, whose interpreters need no `__main__` guard."""
+    if context is None:
+        return loky.backend.get_context("loky")
+    if num_workers == 0:
+        raise UsageError("multiprocessing_context needs processes, but num_workers is 0.")
+    if isinstance(context, multiprocessing.context.BaseContext):
+        return context
+    methods = ["loky", *multiprocessing.get_all_start_methods()]
+    if context not in methods:
+        raise UsageError(
+            f"multiprocessing_context must be a context or one of {listing(methods)}, not "
+            f"{context!r}."
+        )
+    return multiprocessing.get_context(context)
+
+
+def check_timeout(timeout: Any) -> float:
+    if not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise UsageError(f"timeout must be seconds, or 0 to wait for ever, not {timeout!r}.")
+    return float(timeout) if float(timeout) < 1e9 else 0.0
+
+
+def check_function(name: str, function: Any) -> None:
+    if function is not None and not callable(function):
+        raise UsageError(f"{name} must be a function, not {function!r}.")
+
+
+def check_output(output: str, pin_memory: bool, device: Any) -> None:
+    if output not in ("torch", "numpy"):
+        raise UsageError(f'output must be "torch" or "numpy", not {output!r}.')
+    if output == "numpy" and (pin_memory or device is not None):
+        raise UsageError('pin_memory and device are for tensors, so they need output="torch".')
+
+
+def check_device(device: Any) -> Any:
+    if device is None:
+        return None
+    from asyncslice.loader.device import find_device  # It imports torch.
+
+    return find_device(device)
+
+
+def number_or_auto(name: str, value: Any, least: int) -> int | None:
+    return None if value == "auto" else whole_number(f'{name}, unless "auto",', value, least)
+
+
+def find_seed(seed: Any, generator: Any) -> int | None:
+    if generator is None:
+        return None if seed is None else whole_number("seed", seed, None)
+    if seed is not None:
+        raise UsageError("generator is mutually exclusive with seed, for which it stands in.")
+    return int(generator.initial_seed())
+
+
+class Batches:
+    """`loader.batch_sampler` where none was given. Frameworks call its sampler's `set_epoch`."""
+
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
+        self.sampler: Any = sampler
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        indices = iter(self.sampler)
+        while batch := list(islice(indices, self.batch_size)):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch
+
+    def __len__(self) -> int:
+        return (
+            len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)
+        ) // self.batch_size

@@ -1,0 +1,138 @@
+"""Drawing from a sampler that is not the package's own, and resuming it."""
+
+import base64
+import copy
+import itertools
+import sys
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from asyncslice.dataset.index import sample_indices
+from asyncslice.engine.seeding import borrowed_globals, seed_globals
+from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.plan.dice import Indices, digest
+from asyncslice.plan.order import Epoch
+from asyncslice.sampling.base import EpochCounter
+
+# What resuming a user's sampler takes, as JSON apart from the sampler's own state.
+Checkpoint = dict[str, Any]
+
+
+def blank_checkpoint() -> Checkpoint:
+    return {"epoch": None, "state": None, "generator": None, "checksum": None, "finished": False}
+
+
+class UserSampler(EpochCounter):
+    """Counts the epochs of a user's sampler or batch sampler, and passes `set_epoch` on."""
+
+    def __init__(self, sampler: Iterable[Any], batched: bool, samples: int) -> None:
+        self.batched = batched
+        self._sampler: Any = sampler
+        self._samples = samples
+        self._name = "batch_sampler" if batched else "sampler"
+        if not (isinstance(sampler, Iterable) or hasattr(sampler, "__getitem__")):
+            raise UsageError(f"{self._name} must be iterable, not a {type(sampler).__name__}.")
+        self._stateful = hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
+
+    def __iter__(self) -> Iterator[Any]:
+        return _lazily(self._sampler)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def describe(self) -> str:
+        return f"{self._name}={type(self._sampler).__name__}"
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._pass_on(epoch)
+
+    def own_epoch(self) -> int | None:
+        """The sampler's idea of the epoch, which its user may set without telling the loader."""
+        epoch = getattr(self._part("set_epoch"), "epoch", None)
+        return epoch if isinstance(epoch, int) else None
+
+    def checkpoint(self, world_size: int) -> Checkpoint:
+        """The sampler as it is now, between passes."""
+        found = {**blank_checkpoint(), "epoch": self.own_epoch(), "state": self._own_state()}
+        generator = self._generator()
+        # One saved state serves all ranks, so it holds nothing that differs among them.
+        if generator is not None and world_size == 1:
+            packed = zlib.compress(generator.get_state().numpy().tobytes())
+            found["generator"] = base64.b64encode(packed).decode()
+        return found
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        if checkpoint["epoch"] not in (None, self.own_epoch()):
+            self._pass_on(checkpoint["epoch"])
+        if self._stateful and checkpoint["state"] is not None:
+            self._sampler.load_state_dict(copy.deepcopy(checkpoint["state"]))
+        generator = self._generator()
+        if generator is not None and checkpoint["generator"]:
+            torch = sys.modules["torch"]
+            state = bytearray(zlib.decompress(base64.b64decode(checkpoint["generator"])))
+            generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+
+    def draw(
+        self, epoch: Epoch, done: int, size: int, start: Checkpoint
+    ) -> Iterator[tuple[Indices, Checkpoint]]:
+        """After the first `done` items: the indices of `size` at a time, and a checkpoint."""
+        if start["finished"]:
+            return
+        alone = epoch.ranks.world_size == 1
+        drawn, checksum = (done if self._stateful else 0), 0
+        items = _lazily(self._sampler)
+        while True:
+            skipping = drawn < done
+            # torch's random samplers draw from the global generators. Seeded here, they repeat
+            # after a resume, and the caller's own draws are not disturbed.
+            with borrowed_globals():
+                seed_globals(digest(epoch.seed, epoch.number, "sampler", epoch.ranks.rank, drawn))
+                taken = list(itertools.islice(items, min(size, done - drawn) if skipping else size))
+            if not taken:
+                return
+            indices = sample_indices(taken[0] if self.batched else taken, self._samples, self._name)
+            if not len(indices):
+                raise UsageError("batch_sampler gave an empty batch. Each needs an index or more.")
+            drawn += len(taken)
+            checksum = zlib.crc32(indices.astype("<i8").tobytes(), checksum)
+            if not skipping:
+                known = checksum if alone and not self._stateful else None
+                yield indices, {**start, "state": self._own_state(), "checksum": known}
+            elif drawn == done:
+                self._check_repeat(checksum, start, alone)
+
+    def _check_repeat(self, checksum: int, start: Checkpoint, alone: bool) -> None:
+        differs = start["checksum"] not in (None, checksum)
+        if differs or (not alone and self._generator() is not None):
+            warnings.warn(
+                f"The {self._name} {'did' if differs else 'may'} not repeat the order in which the "
+                "state was saved, so this epoch loses and repeats slices. Make its order follow "
+                "from set_epoch, or give it state_dict and load_state_dict.",
+                AsyncSliceWarning,
+                stacklevel=2,
+            )
+
+    def _own_state(self) -> Any:
+        return copy.deepcopy(self._sampler.state_dict()) if self._stateful else None
+
+    def _generator(self) -> Any:
+        generator = getattr(self._part("generator"), "generator", None)
+        is_torchs = isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ()))
+        return generator if is_torchs and not self._stateful else None
+
+    def _pass_on(self, epoch: int) -> None:
+        if (part := self._part("set_epoch")) is not None:
+            part.set_epoch(epoch)
+
+    def _part(self, attribute: str) -> Any:
+        """The sampler, or the one that it batches, whichever has `attribute`."""
+        parts = self._sampler, getattr(self._sampler, "sampler", None)
+        return next((part for part in parts if hasattr(part, attribute)), None)
+
+
+def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
+    """Many samplers shuffle in `__iter__`, which must wait until the generators are seeded."""
+    yield from sampler

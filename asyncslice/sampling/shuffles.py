@@ -1,0 +1,50 @@
+"""The orders behind the loader's `shuffle`."""
+
+import numpy as np
+
+from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.plan.dice import Indices
+from asyncslice.plan.order import Epoch, exact_order, window_order
+from asyncslice.sampling.base import PlannedSampler
+
+
+class Unshuffled(PlannedSampler):
+    """The dataset's own order. Each rank takes one unbroken run."""
+
+    def plan(self, epoch: Epoch) -> Indices:
+        return epoch.ranks.block(np.arange(self.total()))
+
+    def total(self) -> int:
+        return len(self.dataset)
+
+    def describe(self) -> str:
+        return "shuffle=False"
+
+
+class ExactShuffle(Unshuffled):
+    """A full permutation, of which each rank takes every `world_size`th sample."""
+
+    elastic = True
+
+    def plan(self, epoch: Epoch) -> Indices:
+        return self.plan_from(epoch, 0)
+
+    def plan_from(self, epoch: Epoch, position: int) -> Indices:
+        return exact_order(self.total(), epoch, position)
+
+    def describe(self) -> str:
+        return "shuffle='exact'"
+
+
+class WindowShuffle(Unshuffled):
+    """Slices mixed among `window` patients at a time."""
+
+    def __init__(self, dataset: SliceDataset, window: int) -> None:
+        super().__init__(dataset)
+        self.window = window
+
+    def plan(self, epoch: Epoch) -> Indices:
+        return window_order(self.dataset.index.patient_ranks(), self.window, epoch)
+
+    def describe(self) -> str:
+        return f"shuffle='window', patients_in_memory={self.window}"

@@ -1,0 +1,96 @@
+"""A converted store as a source."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncslice.checks import listing
+from asyncslice.errors import UsageError
+from asyncslice.geometry import PLANES, Array, Geometry
+from asyncslice.sources.base import Source, Stack, smallest_label_dtype
+from asyncslice.store.records import Attribute, PatientRecord
+from asyncslice.store.store import Store
+
+
+class StoredStack:
+    """A stack that is read from its shard, one chunk at a time."""
+
+    held_bytes = 0
+
+    def __init__(self, store: Store, record: PatientRecord, field: str, plane: str) -> None:
+        entry = record.fields[field]
+        self.shape = (len(entry.statistics), *record.geometry.stack_shape(plane))
+        self.dtype = np.dtype(entry.dtype)
+        self.slope = entry.slope
+        self.intercept = entry.intercept
+        self.flipped = record.geometry.is_flipped(plane)
+        self.statistics = entry.statistics
+        self._reader = store.reader(record, field, plane)
+
+    def read(self, position: int, out: Array) -> int:
+        return self._reader.read(position, out)
+
+    def advise(self, position: int) -> None:
+        self._reader.advise(position)
+
+
+class StoreSource(Source):
+    """One plane of a store, local or remote."""
+
+    plane: str
+    fields: tuple[str, ...]
+
+    def __init__(self, store: Store, plane: str | None) -> None:
+        self._store = store
+        catalog, settings = store.catalog, store.catalog.settings
+        self.name = store.storage.location
+        self.plane = settings.planes[0] if plane is None else plane
+        if self.plane not in settings.planes:
+            raise self._missing_plane()
+        self.patients = catalog.patients
+        self.depths = catalog.shapes[self.plane][:, 0].copy()
+        self.shapes = catalog.shapes[self.plane][:, 1:].copy()
+        self.fields = tuple(settings.fields)
+        self.labels = tuple(settings.labels)
+        self.class_names = settings.class_names
+        self.latency_bound = store.storage.latency_bound
+
+    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+        record = self._store.catalog.record(patient, labels=False)
+        return {
+            name: StoredStack(self._store, record, name, self.plane)
+            for name in fields or self.fields
+        }
+
+    def label_dtype(self, field: str) -> np.dtype[Any]:
+        return smallest_label_dtype(*self._store.catalog.ranges[field])
+
+    def digest(self, patient: int) -> int:
+        return int(self._store.catalog.digests[patient])
+
+    def attributes(self, patient: int) -> Mapping[str, Attribute]:
+        return self._store.catalog.attributes(patient)
+
+    def geometry(self, patient: int) -> Geometry:
+        return self._store.catalog.record(patient, labels=False).geometry
+
+    def class_counts(self, patient: int, field: str) -> tuple[tuple[int, ...], Array]:
+        record = self._store.catalog.record(patient)
+        entry = record.labels[field]
+        counts = entry.counts[self.plane]
+        return entry.classes, counts[::-1] if record.geometry.is_flipped(self.plane) else counts
+
+    def _missing_plane(self) -> UsageError:
+        if self.plane not in PLANES:
+            return UsageError(f"plane must be one of {listing(PLANES)}, not {self.plane!r}.")
+        settings = self._store.catalog.settings
+        words = ["asyncslice-convert", settings.conversion.get("source", "SOURCE"), self.name]
+        words += settings.conversion.get("arguments", [])
+        for plane in (*settings.planes, self.plane):
+            words += ["--plane", plane]
+        return UsageError(
+            f"{self.name} has no {self.plane} slices, only {listing(settings.planes)}. "
+            f"Add them with: {shlex.join(words)}"
+        )

@@ -1,0 +1,22 @@
+import pytest
+from support import write_scans
+
+import asyncslice
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """26 slices of 10 x 12 in five patients. Tests must not change them."""
+    return write_scans(tmp_path_factory.mktemp("scans"))
+
+
+@pytest.fixture(scope="session")
+def store(scans, tmp_path_factory):
+    path = tmp_path_factory.mktemp("stores") / "scans.zarr"
+    asyncslice.convert(scans, path, workers=0)
+    return path
+
+
+@pytest.fixture
+def dataset(store):
+    return asyncslice.SliceDataset(store)
