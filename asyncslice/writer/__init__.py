@@ -1,0 +1,1 @@
+"""Predictions back to NIfTI files that lie where their sources do."""
