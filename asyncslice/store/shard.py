@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import deque
+from functools import partial
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -10,6 +11,7 @@ from google_crc32c import value as crc32c
 from asyncslice.errors import StoreError
 from asyncslice.geometry import Array
 from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
+from asyncslice.store.once import Once
 from asyncslice.store.records import Shard
 from asyncslice.store.storage import Blob, Storage
 
@@ -59,6 +61,7 @@ class ShardReader:
         self._field = field
         self._blob: Blob | None = None
         self._index: Array | None = None
+        self._index_read: Once[Array] = Once()
 
     def read(self, position: int, out: Array) -> int:
         """Decode the slice at a stored position into the C-contiguous `out`; count the bytes."""
@@ -93,19 +96,20 @@ class ShardReader:
         self._blob = None
 
     def _open(self) -> tuple[Blob, Array]:
-        blob, index, shard = self._blob, self._index, self._shard
+        blob, index = self._blob, self._index
         if blob is None:
-            version = f"{shard.size}-{crc32c(shard.checksums.tobytes()):08x}"
-            blob = self._blob = self._storage.open(shard.key, version)
+            blob = self._blob = self._storage.open(self._shard.key)
             _opened.append(weakref.ref(self))
             if len(_opened) > _open_file_limit() and (oldest := _opened.popleft()()):
                 oldest.close()
         if index is None:
-            chunks = len(shard.checksums)
-            size = index_size(chunks)
-            data = blob.read(max(shard.size - size, 0), size)
-            index = self._index = parse_index(data, chunks, shard.size)
+            index = self._index = self._index_read.get(partial(self._read_index, blob))
         return blob, index
+
+    def _read_index(self, blob: Blob) -> Array:
+        chunks, end = len(self._shard.checksums), self._shard.size
+        size = index_size(chunks)
+        return parse_index(blob.read(max(end - size, 0), size), chunks, end)
 
     def _explain(self, error: Exception) -> StoreError:
         location = self._storage.location
@@ -116,6 +120,5 @@ class ShardReader:
         return StoreError(
             f"Cannot read {where}: {problem} ({self._shard.key}). If the store was converted again "
             "since it was opened, open it anew. Otherwise it is damaged: `asyncslice verify` lists "
-            "all damage. To repair it, delete this patient's folder and run the same "
-            "asyncslice-convert command again."
+            f"all damage. To repair it, {self._storage.repair}."
         )

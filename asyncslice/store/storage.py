@@ -11,7 +11,7 @@ class Blob(Protocol):
     """One open file or object. Any number of threads may use it at once."""
 
     def read(self, offset: int, size: int) -> bytes:
-        """A range of bytes, which is short only where the file ends."""
+        """A range of bytes, which may be short only where the file ends."""
 
     def read_into(self, offset: int, buffers: list[memoryview]) -> int:
         """Fill `buffers` with consecutive bytes, and return how many there were."""
@@ -26,10 +26,12 @@ class Storage(Protocol):
     Attributes:
         location: The path or URL for messages, without credentials.
         latency_bound: Whether reads spend their time waiting, so that many should run at once.
+        repair: What to do about a damaged patient, for messages.
     """
 
     location: str
     latency_bound: bool
+    repair: str
 
     def read(self, key: str) -> bytes:
         """A whole file."""
@@ -37,14 +39,15 @@ class Storage(Protocol):
     async def aread(self, key: str) -> bytes:
         """A whole file, without blocking the event loop."""
 
-    def open(self, key: str, version: str) -> Blob:
-        """A file for ranged reads. `version` changes with its content, for caches to key on."""
+    def open(self, key: str) -> Blob:
+        """A file for ranged reads."""
 
 
 class LocalStorage:
     """A folder."""
 
     latency_bound = False
+    repair = "delete this patient's folder and run the same asyncslice-convert command again"
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         # Absolute, so that a later change of directory does not lose the store.
@@ -59,7 +62,7 @@ class LocalStorage:
         async with aiofiles.open(Path(self.location, key), "rb") as file:
             return await file.read()
 
-    def open(self, key: str, version: str) -> Blob:
+    def open(self, key: str) -> Blob:
         kind = _PositionedFile if hasattr(os, "pread") and hasattr(os, "preadv") else _SeekingFile
         return kind(f"{self.location}/{key}")
 

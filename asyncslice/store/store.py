@@ -3,11 +3,18 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from asyncslice.errors import StoreError
+from asyncslice.checks import whole_number
+from asyncslice.errors import StoreError, UsageError
 from asyncslice.store.catalog import CATALOG_KEY, Catalog
 from asyncslice.store.records import PatientRecord
+from asyncslice.store.remote.address import Address, parse_location
+from asyncslice.store.remote.cache import BLOCK, DEFAULT_SIZE, ChunkCache
+from asyncslice.store.remote.cached_shard import CachedShardReader
+from asyncslice.store.remote.options import obstore_arguments
+from asyncslice.store.remote.storage import RemoteStorage
 from asyncslice.store.shard import ShardReader
 from asyncslice.store.storage import LocalStorage, Storage
 
@@ -26,7 +33,10 @@ class Store:
         """A reader of one patient's slices. It touches no file until the first read."""
         compressed = self.catalog.settings.compression != "none"
         shard = record.fields[field].shards[plane]
-        return ShardReader(self.storage, shard, compressed, record.id, field)
+        storage = self.storage
+        if isinstance(storage, RemoteStorage) and storage.cache:
+            return CachedShardReader(storage.cache, storage, shard, compressed, record.id, field)
+        return ShardReader(storage, shard, compressed, record.id, field)
 
 
 def locate(
@@ -36,7 +46,29 @@ def locate(
     cache_size: int | None = None,
 ) -> Storage:
     """The storage behind a path or URL."""
-    return LocalStorage(location)
+    place = parse_location(os.fspath(location))
+    if isinstance(place, Address):
+        arguments = obstore_arguments(place, storage_options or {})
+        return RemoteStorage(place, arguments, _cache(cache_dir, cache_size))
+    if storage_options or cache_dir is not None or cache_size is not None:
+        raise UsageError(
+            f"storage_options, cache_dir and cache_size are for remote stores, but {place} is a "
+            "path on this machine. Leave them out, or give a URL such as s3://bucket/scans.zarr."
+        )
+    return LocalStorage(place)
+
+
+def _cache(folder: Location | None, size: int | None) -> ChunkCache | None:
+    if folder is None:
+        if size is not None:
+            raise UsageError("cache_size needs a cache_dir: the folder that is to keep chunks.")
+        return None
+    if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
+        raise UsageError("cache_dir must be the path of a folder on this machine.")
+    size = DEFAULT_SIZE if size is None else whole_number("cache_size, in bytes,", size, BLOCK)
+    cache = ChunkCache(Path(folder).expanduser().absolute(), size)
+    cache.prepare()
+    return cache
 
 
 def open_store(storage: Storage) -> Store:
@@ -67,6 +99,11 @@ def _explain(storage: Storage, error: OSError) -> StoreError:
         started = b'"asyncslice"' in storage.read(GROUP_KEY)
     except OSError:
         started = False
+    if started and isinstance(storage, RemoteStorage):
+        return StoreError(
+            f"{location} has no {CATALOG_KEY}: its upload is still running or was interrupted. "
+            "Upload the rest of the store, and that file last."
+        )
     if started:
         return StoreError(
             f"{location} has no {CATALOG_KEY}: its conversion is still running or was interrupted, "

@@ -1,0 +1,34 @@
+"""A value that many threads want at the same moment."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Once(Generic[T]):
+    """One thread makes the value, and those that ask meanwhile share its result or its error.
+
+    Behind a plain lock they would each repeat a request that has just timed out, one by one.
+    An error is not remembered: whoever asks later tries again.
+    """
+
+    def __init__(self) -> None:
+        # By process, since a forked child must not wait for a thread that stayed in its parent.
+        self._attempts: dict[int, Future[T]] = {}
+
+    def get(self, make: Callable[[], T]) -> T:
+        process = os.getpid()
+        attempt = self._attempts.get(process)
+        if attempt is None:
+            mine: Future[T] = Future()
+            attempt = self._attempts.setdefault(process, mine)
+            if attempt is mine:
+                try:
+                    mine.set_result(make())
+                except BaseException as error:
+                    del self._attempts[process]
+                    mine.set_exception(error)
+        return attempt.result()

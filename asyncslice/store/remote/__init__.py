@@ -1,0 +1,1 @@
+"""Stores behind URLs. Nothing here imports obstore before the first request."""

@@ -1,0 +1,131 @@
+"""A size-bounded folder of chunks, which any number of processes may share.
+
+Each chunk is one file. Writers take turns under a file lock and keep the total in one more file.
+Readers take no lock: they check what they get, so half a file is a miss like any other damage.
+"""
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from google_crc32c import value as crc32c
+
+from asyncslice.errors import AsyncSliceWarning, UsageError
+
+DEFAULT_SIZE = 10 * 2**30
+# A file takes whole blocks of the disk, and most label chunks are smaller than one.
+BLOCK = 4096
+# Eviction lists the whole folder, so it makes room for many chunks at once.
+_LEFT_AFTER_EVICTION = 0.9
+# Keeping a chunk is not worth a longer wait for a process that is evicting, or stopped.
+_PATIENCE = 1.0
+_ENTRY = re.compile(r"[0-9a-f]{32}\.chunk")
+_TOTAL_SIZE = 12
+
+
+class ChunkCache:
+    """Keeps the chunks used last, by a name of 32 hexadecimal digits."""
+
+    def __init__(self, root: Path, size: int) -> None:
+        self._root = root
+        self._folder = root / "asyncslice-chunks"
+        self._size = size
+        self._turn = threading.Lock()
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkCache, (self._root, self._size)
+
+    def prepare(self) -> None:
+        """Refuse a folder that cannot be written, and shrink one that had a greater bound."""
+        try:
+            with suppress(TimeoutError), self._locked():
+                self._reserve(0)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use {self._root} as cache_dir: {error}. Give a folder that you may write."
+            ) from error
+
+    def get(self, name: str) -> bytes | None:
+        """What is kept under a name. The caller must check it."""
+        path, chunk = self._folder / f"{name}.chunk", None
+        with suppress(OSError):
+            chunk = path.read_bytes()
+            os.utime(path)
+        return chunk
+
+    def put(self, name: str, chunk: bytes) -> None:
+        """Keep a chunk if that is possible. Reading goes on if it is not."""
+        cost = _on_disk(len(chunk))
+        if cost > self._size:
+            return
+        try:
+            with suppress(TimeoutError), self._locked():
+                self._reserve(cost)
+                (self._folder / f"{name}.chunk").write_bytes(chunk)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"Cannot write to cache_dir {self._root}: {error}. Slices that it does not "
+                    "hold will be fetched each time.",
+                    AsyncSliceWarning,
+                    stacklevel=1,
+                )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        from filelock import FileLock  # It is slow to import, and only a cache needs it.
+
+        # A file lock is polled for, so one thread does that for its process.
+        if not self._turn.acquire(timeout=_PATIENCE):
+            raise TimeoutError
+        with ExitStack() as held:
+            held.callback(self._turn.release)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._folder / "lock")
+            held.enter_context(lock.acquire(timeout=_PATIENCE, poll_interval=0.001))
+            yield
+
+    def _reserve(self, cost: int) -> None:
+        """Count bytes before they are written, so that a crash leaves the total too high."""
+        # Not truncated, which some file systems answer by flushing to disk.
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        with os.fdopen(os.open(self._folder / "total", flags, 0o666), "r+b", 0) as file:
+            saved = file.read(_TOTAL_SIZE)
+            total = int.from_bytes(saved[:8], "little")
+            if saved != _sealed(total) or total + cost > self._size:
+                total = self._evict(cost)
+            file.seek(0)
+            file.write(_sealed(total + cost))
+
+    def _evict(self, cost: int) -> int:
+        """Count anew, make room for `cost` if there is too little, and return the total."""
+        entries = []
+        with os.scandir(self._folder) as listing:
+            for entry in listing:
+                if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        status = entry.stat()
+                        entries.append((status.st_mtime_ns, entry.name, _on_disk(status.st_size)))
+        total = sum(size for _, _, size in entries)
+        for _, name, size in sorted(entries):
+            if total + cost <= self._size * _LEFT_AFTER_EVICTION:
+                break
+            (self._folder / name).unlink(missing_ok=True)
+            total -= size
+        return total
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def _sealed(total: int) -> bytes:
+    number = total.to_bytes(8, "little")
+    return number + int(crc32c(number)).to_bytes(4, "little")

@@ -1,0 +1,65 @@
+"""Making an obstore client."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from asyncslice.errors import UsageError
+from asyncslice.store.remote.address import WEB_SCHEMES, Address
+from asyncslice.store.remote.failures import headline
+
+_CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
+# With any of these, as an option or as an AWS_ variable, the user has said how to sign in.
+_AWS_SIGN_INS = ("access_key_id", "skip_signature", "web_identity_token_file")
+
+
+def connect(address: Address, arguments: Mapping[str, Any]) -> Any:
+    """A client whose keys are relative to the store's root. It makes no request yet."""
+    if find_spec("obstore") is None:
+        raise UsageError(
+            f"Reading {address.public} takes obstore, which is in the `remote` extra: "
+            'pip install "asyncslice[remote]"'
+        )
+    from obstore import store
+
+    try:
+        if address.scheme in WEB_SCHEMES:
+            query = f"?{address.query}" if address.query else ""
+            return store.HTTPStore(address.public + query, **arguments)
+        resolved = _with_aws_profile(arguments) if address.scheme == "s3" else arguments
+        kind = getattr(store, _CLASSES[address.scheme])
+        return kind(address.host, prefix=address.path or None, **resolved)
+    except Exception as error:
+        problem = headline(error, address, arguments)
+    # Outside the handler, so that the original, which may quote a secret, is not chained.
+    raise UsageError(
+        f"Cannot set up access to {address.public}: {problem}. Check storage_options and the "
+        "environment's credentials."
+    )
+
+
+def _with_aws_profile(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """obstore reads nothing in ~/.aws, where most people keep their keys. boto3 does."""
+    resolved = dict(arguments)
+    profile = resolved.pop("profile", None)
+    given = {name.lower().removeprefix("aws_") for name, value in resolved.items() if value}
+    variables = {name.lower()[4:] for name in os.environ if name.startswith("AWS_")}
+    if given & {"credential_provider", *_AWS_SIGN_INS}:
+        return resolved
+    keys = Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
+    implied = ("profile" in variables or keys.is_file()) and not variables & {*_AWS_SIGN_INS}
+    if not (profile or implied):
+        return resolved
+    if find_spec("boto3") is None:
+        raise UsageError("reading an AWS profile takes boto3 (pip install boto3)")
+    import boto3  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    region = resolved.get("region") or os.environ.get("AWS_REGION")
+    session = boto3.Session(profile_name=profile, region_name=region)
+    # boto3 hands out keys that may have only ten minutes left.
+    provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
+    return {**resolved, "credential_provider": provider}
