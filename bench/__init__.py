@@ -1,0 +1,1 @@
+"""asyncslice against its peers. See README.md in this folder."""
