@@ -10,7 +10,7 @@ import numpy as np
 from asyncslice.geometry import Array
 
 # Voxels per step: few enough that a float64 copy of them stays in the processor's cache.
-_BLOCK = 1 << 17
+_BLOCK = 1 << 18
 _QUANTILES = np.array([0.005, 0.995])
 
 
@@ -60,9 +60,7 @@ def value_counts(voxels: Array) -> tuple[Array, Array]:
     bits = np.dtype(f"u{voxels.itemsize}")
     histogram = np.zeros(256**voxels.itemsize, np.int64)
     for block in _blocks(voxels.view(bits)):
-        runs = _runs(block)
-        part = np.bincount(*runs).astype(np.int64) if runs else np.bincount(block)
-        histogram[: len(part)] += part
+        np.add.at(histogram, *(_runs(block) or (block, 1)))
     present = np.flatnonzero(histogram)
     values = present.astype(bits).view(voxels.dtype)
     order = np.argsort(values)

@@ -9,6 +9,7 @@ import typer
 
 from asyncslice.cli.montage import Tile, draw_montage, make_upright
 from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, open_argument
+from asyncslice.conversion.summary import abridged
 from asyncslice.errors import AsyncSliceError, UsageError
 from asyncslice.geometry import Array
 from asyncslice.store.records import PatientRecord
@@ -53,9 +54,8 @@ def preview(
     """Draw slices with their labels as a PNG."""
     opened = open_argument(store, storage_option)
     catalog, settings = opened.catalog, opened.catalog.settings
-    images = sorted(settings.fields, key=lambda name: name in settings.labels)
     plane = _choose("plane", plane, settings.planes)
-    field = _choose("field", field, images)
+    field = _choose("field", field, settings.fields)
     label = _choose("label", label, [*settings.labels, "none"])
     ids = [_choose("patient", name, catalog.patients) for name in patient or []]
     numbers = [catalog.patients.index(name) for name in ids] or _spread(
@@ -94,8 +94,7 @@ def preview(
 
 def _choose(option: str, wanted: str | None, available: Sequence[str]) -> str:
     if wanted is not None and wanted not in available:
-        listed = ", ".join(available[:10]) + (", ..." if len(available) > 10 else "")
-        raise UsageError(f"--{option} {wanted} is not in this store. Choose from: {listed}.")
+        raise UsageError(f"--{option} {wanted} is not in this store. It has: {abridged(available)}")
     return wanted or available[0]
 
 

@@ -1,5 +1,6 @@
 """`asyncslice verify`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from asyncslice.cli.terminal import (
     report,
 )
 from asyncslice.conversion import verification
+from asyncslice.errors import UsageError
 
 
 def verify(
@@ -30,6 +32,8 @@ def verify(
     opened = open_argument(store, storage_option)
     if sources and source is None:
         source = opened.catalog.settings.conversion["source"]
+        if not Path(source).exists():
+            raise UsageError(f"The source is not at {source}. Give its place with --source PATH.")
     result = verification.verify(opened, source, progress=True)
     for problem in result.damage + result.differences:
         report("Failed", problem)

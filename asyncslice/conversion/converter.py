@@ -74,6 +74,7 @@ def convert(
     if workers is not None and (executor is not None or workers < 0):
         raise UsageError(f"workers is 0 or more, and excludes an executor; got {workers}.")
     source, store = _local_paths(source, store)
+    delegated = executor is not None
     try:
         # The folder closes first. That ends the running jobs early, which the pool waits for.
         with ExitStack() as pool, StoreFolder(store) as folder:
@@ -83,14 +84,14 @@ def convert(
             run = Run(source, cohort, options, folder, overwrite)
             if not dry_run:
                 run.check_failures(skip_errors)
-                if executor is None:
+                if not delegated:
                     wanted, fitting = choose_workers(workers, run.plan.jobs)
                     if fitting < wanted:
                         run.notes.append(f"Only {fitting} of {wanted} workers fit in memory.")
                     executor = pool.enter_context(thread_pool(fitting))
                 run.convert(executor, skip_errors, progress)
     except OSError as error:
-        raise _cannot_write(store, error) from error
+        raise _cannot_write(store, error, delegated) from error
     summary = run.summary(started)
     skipped = [str(failure_error(summary.failures))] if summary.failures and not dry_run else []
     for message in summary.warnings + skipped:
@@ -113,11 +114,11 @@ def _local_paths(
     return source, store
 
 
-def _cannot_write(store: Path, error: OSError) -> ConversionError:
+def _cannot_write(store: Path, error: OSError, delegated: bool) -> ConversionError:
     remedy = "Correct that"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         remedy = "The disk or your quota is full. Free some space"
-    elif isinstance(error, FileNotFoundError):
+    elif delegated and isinstance(error, FileNotFoundError):
         remedy = "See that every worker has the store at this same path"
     return ConversionError(
         f"Cannot write to {store}: {error}. {remedy}, then run the same command again; patients "

@@ -18,6 +18,8 @@ def dask_executor(address: str) -> Iterator[Executor]:
             "--dask needs the package distributed. Run: pip install 'asyncslice[dask]'"
         ) from error
     try:
+        # A client that is given a malformed address hangs when it is closed.
+        distributed.comm.get_address_host_port(address)
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ConversionError(

@@ -17,7 +17,7 @@ from asyncslice.statistics import channel_statistics, value_counts
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import Receipt, write_receipt
 from asyncslice.store.records import ClassCounts, FieldRecord, PatientRecord
-from asyncslice.store.writer import Image, write_image
+from asyncslice.store.writer import Image, iter_slices, write_image
 
 _SPACE_UNITS = {1: "meter", 3: "micrometer"}
 # Counts are kept per slice and class, so an image mistaken for a label map would swell the catalog.
@@ -94,7 +94,7 @@ def _count_classes(job: Job, name: str, voxels: Array) -> ClassCounts:
     classes: set[int] = set()
     found: dict[str, list[tuple[Array, Array]]] = {plane: [] for plane in job.options.planes}
     for plane, slices in found.items():
-        for pixels in geometry.stack(voxels, plane).swapaxes(0, 1):
+        for pixels in iter_slices(geometry.stack(voxels, plane)):
             values, sizes = value_counts(pixels)
             slices.append((values[values != 0], sizes[values != 0]))
             classes.update(slices[-1][0].tolist())

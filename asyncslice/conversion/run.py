@@ -12,7 +12,7 @@ from asyncslice.conversion.fingerprint import source_bytes
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.planning import Plan, make_plan
 from asyncslice.conversion.progress import progress_bar
-from asyncslice.conversion.summary import ConversionSummary, group_warnings
+from asyncslice.conversion.summary import ConversionSummary, abridged, group_warnings
 from asyncslice.errors import ConversionError
 from asyncslice.nifti import Cohort
 from asyncslice.nifti.cases import failure_error
@@ -116,16 +116,15 @@ class Run:
             replace(record, attributes=attributes[record.id])
             for record in self.plan.unchanged + self._converted
         ]
-        listed = {record.shards[0].key.partition("/")[0] for record in records}
+        listed = {record.folder for record in records}
         unlisted = self._folder.patient_folders(excluding=listed)
         if self._overwrite:
             for name in unlisted:
                 self._folder.remove(name)
         elif unlisted:
             self.notes.append(
-                f"No longer in the source, so left out of the catalog: {', '.join(unlisted[:8])}"
-                f"{', ...' if len(unlisted) > 8 else ''}. Their folders are kept; delete them to "
-                "free the space."
+                f"Failed or gone from the source, so not in the catalog: {abridged(unlisted)}. "
+                "Their folders are kept; delete them to free the space."
             )
         self._folder.mark(self._conversion())
         self._folder.publish_catalog(encode_catalog(self._settings(records[0]), records))

@@ -1,7 +1,7 @@
 """What a conversion did."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +61,11 @@ def group_warnings(by_patient: Mapping[str, Mapping[str, str]]) -> list[str]:
             patients[kind].append(patient)
     messages = []
     for kind, (first, *others) in patients.items():
-        listed = ", ".join(others[:8]) + (", ..." if len(others) > 8 else "")
-        likewise = f" Likewise {len(others)} more: {listed}" if others else ""
+        likewise = f" Likewise {len(others)} more: {abridged(others)}" if others else ""
         messages.append(f"{first}: {by_patient[first][kind]}{likewise}")
     return messages
+
+
+def abridged(names: Sequence[str], limit: int = 8) -> str:
+    """The first few of some names, for a message."""
+    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")

@@ -1,5 +1,6 @@
 """Checking a store against its checksums, and against the scans it came from."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from asyncslice.conversion.progress import progress_bar
 from asyncslice.errors import ConversionError, StoreError
 from asyncslice.geometry import Array
 from asyncslice.nifti import Case, ReadOptions, discover, inspect_case, load_field
+from asyncslice.store.receipt import decode_receipt
 from asyncslice.store.records import PatientRecord
-from asyncslice.store.store import Store
+from asyncslice.store.store import GROUP_KEY, Store
+from asyncslice.store.writer import image_files
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
 
@@ -23,7 +26,7 @@ class Verification:
 
     Attributes:
         chunks: How many chunks were read and found sound.
-        damage: One message per shard that cannot be read.
+        damage: One message per file that cannot be read.
         differences: One message per patient or field that is not as in the source.
     """
 
@@ -73,7 +76,7 @@ def verify(
 def _verify_patient(
     store: Store, record: PatientRecord, case: Case | None, reading: ReadOptions
 ) -> Verification:
-    chunks, damage, differences = 0, [], []
+    chunks, damage, differences = 0, _check_metadata(store, record), []
     for name, field in record.fields.items():
         voxels = None
         if case is not None:
@@ -86,9 +89,7 @@ def _verify_patient(
                 unequal = _read_shard(store, record, name, plane, voxels)
             except StoreError as error:
                 # The cause is the bare problem, without the advice to run this very check.
-                cause = error.__cause__ or error
-                problem = "the file is missing" if isinstance(cause, FileNotFoundError) else cause
-                damage.append(f"{record.id}: {shard.key}: {problem}")
+                damage.append(_describe(record, shard.key, error.__cause__ or error))
                 continue
             chunks += len(shard.checksums)
             if unequal:
@@ -97,6 +98,27 @@ def _verify_patient(
                     f"{len(shard.checksums)} {plane} slices."
                 )
     return Verification(chunks, damage, differences)
+
+
+def _check_metadata(store: Store, record: PatientRecord) -> list[str]:
+    """Look at the files that the loader does without, but a rerun and other tools need."""
+    receipt = f"{record.folder}/{GROUP_KEY}"
+    damage = []
+    for key in [receipt, *(key for shard in record.shards for key in image_files(shard))]:
+        try:
+            data = store.storage.read(key)
+            if key.endswith(GROUP_KEY):
+                json.loads(data)
+            if key == receipt and decode_receipt(data) is None:
+                raise ValueError("the patient's record fails its checksum")
+        except (OSError, ValueError) as error:
+            damage.append(_describe(record, key, error))
+    return damage
+
+
+def _describe(record: PatientRecord, key: str, error: BaseException) -> str:
+    problem = "the file is missing" if isinstance(error, FileNotFoundError) else error
+    return f"{record.id}: {key}: {problem}"
 
 
 def _source_voxels(record: PatientRecord, case: Case, name: str, reading: ReadOptions) -> Array:

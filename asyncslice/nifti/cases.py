@@ -99,6 +99,7 @@ class Pairing:
         """The cohort. `labels` names the label fields; None means `label`, if there is one."""
         fields = list(self._channels)
         labels = self._choose_labels(fields, labels)
+        fields.sort(key=labels.__contains__)
         values = {
             name: {class_name: value for value, class_name in enumerate(sorted(names), 1)}
             for name, names in self._classes.items()

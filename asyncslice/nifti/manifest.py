@@ -1,18 +1,21 @@
 """A CSV manifest: a row per patient, a column of paths per field, and any attributes."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
 from asyncslice.errors import ConversionError
 from asyncslice.nifti.cases import Pairing
+from asyncslice.nifti.columns import stray_text, typed_column
 from asyncslice.nifti.names import extension
-from asyncslice.nifti.table import Table, read_table, typed_column
+from asyncslice.nifti.table import Table, read_table
 
 _ID_COLUMNS = (
     *("patient", "id", "case", "subject"),
     *(name + tail for name in ("patient", "case", "subject") for tail in ("_id", "id", "-id")),
 )
+_SWALLOWED_ROW = re.compile(r"\n.*\.(nii|hdr|img)\b", re.IGNORECASE)
 
 
 def read_manifest(path: Path) -> Pairing:
@@ -33,6 +36,11 @@ def read_manifest(path: Path) -> Pairing:
         table.columns[column]: typed_column([row[column] for row in rows.values()])
         for column in attributes
     }
+    for name, cells in values.items():
+        if text := stray_text(cells):
+            pairing.notes.append(
+                f"The column {name!r} of {path} stays text, since {text!r} is not plainly a number."
+            )
     lines = defaultdict(list)
     for index, (line, row) in enumerate(rows.items()):
         patient = row[table.key]
@@ -80,6 +88,11 @@ def _patient_rows(
 ) -> dict[int, list[str]]:
     rows = {}
     for line, row in table.rows.items():
+        if any(map(_SWALLOWED_ROW.search, row)):
+            raise ConversionError(
+                f"{path} has a cell that spans several rows, up to line {line}. Look for an "
+                "unclosed quote above it."
+            )
         if row[table.key]:
             rows[line] = row
         elif any(row[column] for column in fields):

@@ -61,6 +61,12 @@ def split_modality(name: str) -> tuple[str, str]:
     return (match[1] or "", match[2].lower()) if match else (name, "")
 
 
+def split_last_word(name: str) -> tuple[str, str]:
+    """("p1", "liver") for "p1_liver". The word is empty if the name ends with none."""
+    match = re.fullmatch(r"(.+)[-_]([^\W\d_][^\W_]*)", name)
+    return (match[1], match[2]) if match else (name, "")
+
+
 def without_id(name: str, patient: str) -> str:
     """What remains of a name without the patient's id."""
     return name.removeprefix(patient).removesuffix(patient).strip(_SEPARATORS)

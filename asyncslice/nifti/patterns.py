@@ -56,7 +56,8 @@ def match_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
     listings: dict[Path, list[Path]] = {}
     claims: dict[Path, list[tuple[int, re.Match[str]]]] = defaultdict(list)
     for number, pattern in enumerate(patterns):
-        folder, rest = _split_fixed(root, pattern.text)
+        # A pattern without an extension matches them all, and `.*` or `.nii*` means the same.
+        folder, rest = _split_fixed(root, re.sub(r"\.(nii)?\*$", "", pattern.text))
         if folder not in listings:
             listings[folder] = list_scans(folder) if folder.is_dir() else []
         regex, spelled = _compile(rest), str if extension(rest) else stem

@@ -3,11 +3,9 @@
 import codecs
 import csv
 import io
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 
 from asyncslice.errors import ConversionError
@@ -17,11 +15,8 @@ _CODE_PAGES = [
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
     *("cp932", "gbk", "cp949", "cp950", "mac_roman"),
 ]
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_DECIMAL = re.compile(
-    r"-?(0|[1-9][0-9]*)?(\.[0-9]+([eE][-+]?[0-9]{1,3})?|(?<=[0-9])([eE][-+][0-9]{1,3})?)"
-)
-_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+# Characters that exports and web pages leave in a cell, and that nobody can see there.
+_INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\0\x1a\u200b\ufeff")
 
 
 @dataclass(frozen=True)
@@ -81,25 +76,6 @@ def decode_unicode(data: bytes) -> str | None:
         return None
 
 
-def typed_column(cells: list[str]) -> Sequence[str | int | float | None]:
-    """Integers or floats if every cell is one without loss, or else text. Empty cells are None."""
-    filled = [cell for cell in cells if cell]
-    if all(map(_INTEGER.fullmatch, filled)):
-        return [int(cell) if cell else None for cell in cells]
-    numbers = cells
-    # A comma is a decimal comma unless every one of them could also separate thousands.
-    commas = [cell for cell in filled if "," in cell]
-    if not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in cell for cell in filled):
-        numbers = [cell.replace(",", ".") for cell in cells]
-    if all(_is_float(number) for number in numbers if number):
-        return [float(number) if number else None for number in numbers]
-    return [cell or None for cell in cells]
-
-
-def _is_float(text: str) -> bool:
-    return bool(_DECIMAL.fullmatch(text)) and Decimal(text) == Decimal(repr(float(text)))
-
-
 def _likely_code_pages(data: bytes) -> list[str]:
     from charset_normalizer import from_bytes  # Slow to import, and seldom needed.
 
@@ -154,7 +130,7 @@ def _split(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
 
 
 def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", re.sub("[\ufeff\u200b\x1a]", "", cell)).strip()
+    return unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip()
 
 
 def _column_name(cell: str) -> str:

@@ -32,11 +32,19 @@ def write_receipt(folder: Path, receipt: Receipt) -> None:
 def read_receipt(folder: Path) -> Receipt | None:
     """The receipt in a folder, or None if it has no sound one."""
     try:
-        content = json.loads((folder / GROUP_KEY).read_bytes())["attributes"][_ATTRIBUTE]
+        return decode_receipt((folder / GROUP_KEY).read_bytes())
+    except OSError:
+        return None
+
+
+def decode_receipt(group: bytes) -> Receipt | None:
+    """The receipt in the content of a zarr.json, or None if it has no sound one."""
+    try:
+        content = json.loads(group)["attributes"][_ATTRIBUTE]
         if content.pop("crc32c") != _checksum(content):
             return None
         return Receipt(decode_record(json.dumps(content["record"]).encode()), content["options"])
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
 

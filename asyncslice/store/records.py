@@ -72,6 +72,11 @@ class PatientRecord:
     sources: dict[str, Any]
 
     @property
+    def folder(self) -> str:
+        """The patient's folder below the store's root."""
+        return self.shards[0].key.partition("/")[0]
+
+    @property
     def shards(self) -> list[Shard]:
         """Those of every field and plane."""
         return [shard for field in self.fields.values() for shard in field.shards.values()]

@@ -1,6 +1,7 @@
 """Writing one field in one plane as an OME-Zarr and NIfTI-Zarr image."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from asyncslice.store.codec import CHECKSUM_SIZE
 from asyncslice.store.records import Shard
 from asyncslice.store.store import GROUP_KEY
 
+_SLAB = 32
 _LEVELS = {"lz4": 9, "zstd": 1}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
@@ -54,6 +56,16 @@ def write_image(root: Path, key: str, image: Image, plane: str, compression: str
     return Shard(shard_key, *_write_shard(root / shard_key, stack, compression))
 
 
+def iter_slices(stack: Array) -> Iterator[Array]:
+    """The (c, height, width) slices of a `Geometry.stack`, each quick to read through."""
+    # Slices across the fastest axis would each touch every cache line of the volume. Copied a few
+    # dozen at a time, they take a third as long.
+    scattered = abs(stack.strides[1]) == stack.itemsize
+    for first in range(0, stack.shape[1], _SLAB):
+        slab = stack[:, first : first + _SLAB]
+        yield from (slab.copy(order="K") if scattered else slab).swapaxes(0, 1)
+
+
 def image_files(shard: Shard) -> list[str]:
     """The keys of the files that other tools need beside a shard."""
     image = "/".join(shard.key.split("/")[:2])
@@ -78,8 +90,8 @@ def _write_shard(path: Path, stack: Array, compression: str) -> tuple[int, Array
     dtype = stack.dtype.newbyteorder("<")
     offset = 0
     with path.open("wb") as file:
-        for position in range(count):
-            pixels = np.ascontiguousarray(stack[:, position], dtype)
+        for position, view in enumerate(iter_slices(stack)):
+            pixels = np.ascontiguousarray(view, dtype)
             body = (
                 pixels.data.cast("B") if compression == "none" else _compress(pixels, compression)
             )

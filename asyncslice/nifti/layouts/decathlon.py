@@ -34,7 +34,12 @@ def pair_decathlon(root: Path, files: list[Path], images_folder: str = "imagesTr
     used = images.keys() | labels.keys() | tests.keys()
     note_left_out(pairing, [path for path in files if path not in used])
 
-    class_names, channel_names = _read_description(root / "dataset.json")
+    class_names, channel_names, announced = _read_description(root / "dataset.json")
+    if labels and announced.isdigit() and int(announced) != len(labels):
+        pairing.notes.append(
+            f"dataset.json announces {announced} training cases, but labelsTr has {len(labels)}. "
+            "The download may be incomplete."
+        )
     if class_names:
         pairing.class_names["label"] = class_names
     if channel_names:
@@ -55,17 +60,18 @@ def _choose_reading(images: set[str], labels: set[str], channels: int) -> Readin
     return numbered_channel if "0000" in numbers and plausible else whole_name
 
 
-def _read_description(path: Path) -> tuple[dict[str, str], list[str]]:
-    """The names of the classes and of the channels."""
+def _read_description(path: Path) -> tuple[dict[str, str], list[str], str]:
+    """The names of the classes and of the channels, and the number of training cases."""
     if not path.is_file():
-        return {}, []
+        return {}, [], ""
     try:
         data = path.read_bytes()
         description = json.loads(decode_unicode(data) or data.decode("cp1252"))
         entries = {key.strip().lower(): value for key, value in description.items()}
         channels = entries.get("channel_names") or entries.get("modality") or {}
         numbered = _by_number([channels] if isinstance(channels, str) else channels)
-        return _by_number(entries.get("labels") or {}), list(numbered.values())
+        classes = _by_number(entries.get("labels") or {})
+        return classes, list(numbered.values()), str(entries.get("numtraining"))
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ConversionError(
             f"{path} is not a valid description of the dataset ({error}). It should hold JSON such "

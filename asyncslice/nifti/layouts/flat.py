@@ -10,6 +10,7 @@ from asyncslice.nifti.layouts.ambiguity import ambiguous
 from asyncslice.nifti.names import (
     extension,
     is_label_name,
+    split_last_word,
     split_modality,
     stem,
     without_image_role,
@@ -51,7 +52,7 @@ def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
     if 0 < sum(map(is_label_name, names.values())) < len(names):
         raise ambiguous(root, files, "some names suggest label maps, but not whose they are")
     if _look_like_channels(set(names.values())):
-        raise ambiguous(root, files, "its files could be patients, or channels of fewer patients")
+        raise ambiguous(root, files, "its files could be patients, or parts of fewer patients")
     return pair_by_name(Pairing(root, "a folder of scans"), names, {})
 
 
@@ -125,8 +126,19 @@ def _look_like_channels(names: set[str]) -> bool:
     modalities = Counter(
         patient for patient, kind in map(split_modality, names) if patient and kind
     )
-    numbers = defaultdict(set)
-    for patient, number in map(numbered_channel, names):
-        numbers[patient].add(number)
-    numbered = len(numbers) > 1 and all({"0000", "0001"} <= found for found in numbers.values())
-    return numbered or max(modalities.values(), default=0) > 1
+    numbers, words = _endings(names, numbered_channel), _endings(names, split_last_word)
+    numbered = len(numbers) > 1 and all({"0000", "0001"} <= found for found in numbers)
+    # Such as p1, p1_liver, p2 and p2_liver: most files come in sets that end in the same words.
+    worded = any(
+        len(found) > 1 and count > 1 and count * len(found) > len(names) / 2
+        for found, count in Counter(words).items()
+    )
+    return numbered or worded or max(modalities.values(), default=0) > 1
+
+
+def _endings(names: set[str], reading: Reading) -> list[frozenset[str]]:
+    """For each id, the endings that it occurs with."""
+    endings = defaultdict(set)
+    for patient, ending in map(reading, names):
+        endings[patient].add(ending)
+    return [frozenset(found) for found in endings.values()]

@@ -54,8 +54,9 @@ def _pair(root: Path, files: list[Path], folders: dict[Path, list[Path]], layout
     if not any(roles):
         raise ambiguous(root, files, "no image lies directly in a patient's folder")
     if has_channels and not all(map(_are_modalities, roles)):
-        names = ", ".join(sorted(next(found for found in roles if not _are_modalities(found)))[:5])
-        raise ambiguous(root, files, f"a folder has scans whose roles are unclear ({names})")
+        unclear = next(c for c in contents if not _are_modalities(set(c.images.values())))
+        names = ", ".join(path.as_posix() for path in list(unclear.images)[:3])
+        raise ambiguous(root, files, f"the roles of scans such as {names} are unclear")
     if (has_labels and has_masks) or any(len(set(c.labels.values())) > 1 for c in contents):
         raise ambiguous(root, files, "a patient has more than one label map")
 

@@ -1,0 +1,51 @@
+"""Giving a column of a table its type."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+Cell = str | int | float | None
+# How R, pandas and spreadsheets write a missing number.
+_MISSING = ("", "na", "n/a", "nan", "#n/a", "null")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# Without a point, an exponent needs its sign: 12e3 is more likely a code than a number.
+_FLOAT = re.compile(
+    r"-?((0|[1-9][0-9]*)?\.[0-9]+(e[-+]?[0-9]{1,3})?|(0|[1-9][0-9]*)(e[-+][0-9]{1,3})?)", re.I
+)
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}([,. '][0-9]{3})+")
+_DOUBTFUL_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+
+
+def typed_column(cells: list[str]) -> Sequence[Cell]:
+    """Integers or floats if every cell is one without loss, or else text. Empty cells are None."""
+    numbers = ["" if cell.lower() in _MISSING else cell for cell in cells]
+    filled = [number for number in numbers if number]
+    if filled and all(map(_INTEGER.fullmatch, filled)):
+        return [int(number) if number else None for number in numbers]
+    # 1,234 is read only where another cell shows what a comma means.
+    plain = [number for number in filled if not _DOUBTFUL_COMMA.fullmatch(number)]
+    marks = [mark for mark in ".," if any(mark in number for number in plain)]
+    for mark in marks or ["."] * (0 < len(plain) == len(filled)):
+        floats = {number: _to_float(number, mark) for number in filled}
+        if None not in floats.values():
+            return [floats.get(number) for number in numbers]
+    return [cell or None for cell in cells]
+
+
+def stray_text(cells: Sequence[Cell]) -> str | None:
+    """The first cell that keeps a column of mostly numbers from being numbers."""
+    texts = [cell for cell in cells if isinstance(cell, str) and cell.lower() not in _MISSING]
+    strays = [text for text in texts if not text.isdigit() and typed_column([text]) == [text]]
+    return strays[0] if 0 < len(strays) <= len(texts) / 2 else None
+
+
+def _to_float(text: str, decimal_mark: str) -> float | None:
+    whole, mark, fraction = text.partition(decimal_mark)
+    if _GROUPED.fullmatch(whole):
+        whole = re.sub("[,. ']", "", whole)
+    elif "." in whole:
+        return None
+    text = whole + "." * len(mark) + fraction
+    if _FLOAT.fullmatch(text) and Decimal(text) == Decimal(repr(float(text))):
+        return float(text)
+    return None
