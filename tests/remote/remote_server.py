@@ -1,6 +1,7 @@
 """An HTTP file server on loopback that logs its requests and misbehaves on demand."""
 
 import re
+import ssl
 import threading
 import zlib
 from collections.abc import Callable
@@ -82,10 +83,12 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, root: Path):
+    def __init__(self, root: Path, tls: ssl.SSLContext | None = None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.log: list[Exchange] = []
         self.fault: Callable[[Exchange], object] = lambda exchange: None
         self.closing = threading.Event()

@@ -1,9 +1,16 @@
 """A server that misbehaves gives the right values or a clear error."""
 
+import asyncio
+import shutil
+import signal
+import ssl
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 from remote_server import QUICK, Server, assert_like_scans
+from support import script, wait_until
 
 from asyncslice import AsyncSliceLoader, SliceDataset, StoreError
 
@@ -108,6 +115,46 @@ def test_a_silent_server_times_out(server, url):
     server.fault = lambda exchange: server.closing.wait()
     with pytest.raises(StoreError, match="after 3 attempts, the request timed out"):
         SliceDataset(url, storage_options={**QUICK, "timeout": 0.1})
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_ctrl_c_ends_the_wait_for_a_silent_server(server, url, tmp_path):
+    server.fault = lambda exchange: server.closing.wait()
+    code = f"""
+        import signal
+        from asyncslice import SliceDataset
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        SliceDataset({url!r}, storage_options={{"timeout": 600}})
+    """
+    with subprocess.Popen(script(tmp_path, code), stderr=subprocess.PIPE, text=True) as program:
+        try:
+            wait_until(lambda: server.log)
+            program.send_signal(signal.SIGINT)
+            assert program.communicate(timeout=20)[1].endswith("KeyboardInterrupt\n")
+        finally:
+            program.kill()
+
+
+def test_aopen_can_be_cancelled(server, url):
+    server.fault = lambda exchange: server.closing.wait()
+    opening = SliceDataset.aopen(url, storage_options={"timeout": 600, "retries": 0})
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(opening, 0.2))
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="openssl makes the certificate")
+def test_https_takes_a_trusted_certificate(served, scans, tmp_path):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    trust = {"client_options": {"root_certificate": (tmp_path / "cert").read_text()}}
+    with Server(served, tls) as server:
+        with pytest.raises(StoreError, match="certificate is not trusted"):
+            SliceDataset(server.url, storage_options=QUICK)
+        assert_like_scans(SliceDataset(server.url, storage_options=trust), scans)
 
 
 def test_a_server_that_is_gone(served):

@@ -75,6 +75,19 @@ def test_32_threads_share_one_request_for_an_index(server, url, status):
     assert sum(exchange.is_index for exchange in server.log) == 1
 
 
+def test_a_program_may_end_with_requests_in_flight(server, url, tmp_path):
+    server.fault = lambda exchange: time.sleep(0.05)
+    code = """
+        import sys
+        from asyncslice import AsyncSliceLoader
+
+        for workers in (1, 0):
+            loader = AsyncSliceLoader(sys.argv[1], 2, num_workers=workers, output="numpy")
+            print(next(batches := iter(loader))["patient"])
+    """
+    assert run_script(tmp_path, code, url) == "['a', 'a']\n" * 2
+
+
 def test_a_used_dataset_can_be_pickled(url, scans):
     dataset = SliceDataset(url)
     dataset[0]

@@ -1,6 +1,8 @@
 """A store in a bucket or on a web server."""
 
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,13 +38,12 @@ class RemoteStorage:
         return RemoteStorage, (self._address, self._arguments, self.cache)
 
     def read(self, key: str) -> bytes:
-        return self._request(lambda client: client.get(key).bytes())
+        return self._start_reading(key).result()
 
     async def aread(self, key: str) -> bytes:
         import asyncio  # Workers import this module, and have no use for asyncio.
 
-        # On a thread, since the first request also imports obstore and loads certificates.
-        return await asyncio.to_thread(self.read, key)
+        return await asyncio.wrap_future(self._start_reading(key))
 
     def read_range(self, key: str, offset: int, size: int) -> bytes:
         """Exactly these bytes, in one request."""
@@ -56,6 +57,20 @@ class RemoteStorage:
 
     def open(self, key: str) -> Blob:
         return _Object(self, key)
+
+    def _start_reading(self, key: str) -> Future[bytes]:
+        """On a daemon thread, since obstore is deaf to Ctrl-C and a wrong URL can take a minute."""
+        reading: Future[bytes] = Future()
+        reading.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                reading.set_result(self._request(lambda client: client.get(key).bytes()))
+            except BaseException as error:
+                reading.set_exception(error)
+
+        threading.Thread(target=run, name="asyncslice-open", daemon=True).start()
+        return reading
 
     def _request(self, send: Callable[[Any], Any]) -> bytes:
         claim_obstore(self.location)
