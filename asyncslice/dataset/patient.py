@@ -1,6 +1,7 @@
 """An opened patient, and the reads that make its samples."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from asyncslice.checks import require_known
 from asyncslice.dataset.field import FieldReader
 from asyncslice.dataset.recipe import Recipe
 from asyncslice.geometry import Array
-from asyncslice.sources.base import Source
+from asyncslice.sources.base import WAITING_THREADS, Source
 
 Sample = dict[str, Any]
 
@@ -26,6 +27,7 @@ class Patient:
             name: FieldReader(stack, recipe, name, name in source.labels, self.id)
             for name, stack in stacks.items()
         }
+        self._latency_bound = source.latency_bound
         self.held_bytes = sum(stack.held_bytes for stack in stacks.values())
         self.signature = tuple(
             (name, one.dtype.name, one.shape) for name, one in self.fields.items()
@@ -43,7 +45,11 @@ class Patient:
         require_known("field", field, self.fields, "the dataset")
         reader = self.fields[field]
         slices = np.empty((reader.depth, *reader.slice_shape), reader.dtype)
-        fetched = sum(reader.fill(reader.position(index), out) for index, out in enumerate(slices))
+        positions = map(reader.position, range(reader.depth))
+        with ThreadPoolExecutor(WAITING_THREADS) as pool:
+            fetched = sum(
+                (pool.map if self._latency_bound else map)(reader.fill, positions, slices)
+            )
         slices.flags.writeable = False
         return np.moveaxis(slices, 0, 1), fetched
 

@@ -1,5 +1,6 @@
 """A loader's workers: started together, and each again when it is needed after its death."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Order, Setup
 from asyncslice.engine.packing import Packed, dumps, pack
 from asyncslice.engine.segments import OwnedSegment
 from asyncslice.errors import UsageError
+
+# Importing torch takes a worker seconds. That is no stall, unless it goes on for this long.
+_START_SECONDS = 60
 
 
 class Crew:
@@ -22,6 +26,7 @@ class Crew:
     ) -> None:
         self.size = max(setup.workers, 1)
         self.links: dict[int, Link] = {}
+        self._hired_at = time.monotonic()
         self._setup = setup
         self._context = context
         self._on_answer = on_answer
@@ -39,8 +44,9 @@ class Crew:
 
     def starting(self) -> bool:
         """Whether a worker is yet to be started, or is still importing."""
+        hiring = time.monotonic() < self._hired_at + _START_SECONDS
         links = list(self.links.values())
-        return not links or not all(link.ready for link in links)
+        return hiring and not (links and all(link.ready for link in links))
 
     def activity(self, link: Link) -> str:
         """What a worker is doing, or was when it died; empty if it has no sample in hand."""
@@ -79,6 +85,7 @@ class Crew:
         else:
             link = ThreadLink(self._setup, self._on_answer)
         self.links[number] = link
+        self._hired_at = time.monotonic()
         return link
 
 

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from typing import Any
 
+from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import Setup
 from asyncslice.engine.scheduler import Delivery, Scheduler
 from asyncslice.engine.work import Request, Run
@@ -27,12 +27,11 @@ class Engine:
     ) -> None:
         self.setup = setup
         self.delivery = delivery
-        self.started_at = time.monotonic()
         self._scheduler = Scheduler(setup, context, delivery, counts)
         self.notices = self._scheduler.notices
         self._process = os.getpid()
         self._run: Run | None = None
-        self._error: BaseException | None = None
+        self._error: Failure | None = None
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(self._on_loop_error)
         self._stopping = asyncio.Event()
@@ -64,7 +63,7 @@ class Engine:
     def abandon(self, run: Run, reason: BaseException) -> None:
         """End a pass. Whoever waits for it gets `reason`."""
         if not self.inherited:
-            run.mailbox.close(reason)
+            run.mailbox.close(Failure(reason))
             self._call(self._scheduler.abandon, run)
 
     def starting(self) -> bool:
@@ -83,9 +82,8 @@ class Engine:
         """Begin to shut down. Whoever waits for a batch gets `reason`."""
         if self.inherited:
             return
-        self._error = (
-            self._error or reason or AsyncSliceError("The loader was closed in mid-epoch.")
-        )
+        reason = reason or AsyncSliceError("The loader was closed in mid-epoch.")
+        self._error = self._error or Failure(reason)
         if self._run:
             self._run.mailbox.close(self._error)
         with suppress(RuntimeError):  # The loop is closed already.

@@ -9,28 +9,56 @@ import cloudpickle
 
 from asyncslice.errors import AsyncSliceError, WorkerError
 
+# Raised in the caller, these would end its loop without a word.
+_SILENT = (StopIteration, StopAsyncIteration)
+
 
 class Failure:
-    """An exception and the place where it happened. Pickling one never fails."""
+    """An exception and the place where it happened. It can always be pickled."""
 
     def __init__(self, error: BaseException, doing: str | None = None) -> None:
-        # Raised in the caller, these would end its loop or its program without a word.
-        if isinstance(error, StopIteration | StopAsyncIteration) or not isinstance(
-            error, Exception
-        ):
-            cause, error = error, WorkerError(f"{error!r} was raised")
+        if isinstance(error, _SILENT) or not isinstance(error, Exception):
+            cause, error = error, WorkerError(f"{error!r} was raised.")
             error.__cause__ = cause
         if doing:
             _tell_place(error, doing)
-        self.error = error
+        self._original: Exception | None = error
+        self._whole = _dumps(error)
+        self._classes = [_dumps(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)]
+        self._text = _text(error)
+        self._state = {name: _dumps(value) for name, value in vars(error).items()}
+        self._notes = list(getattr(error, "__notes__", ()))
+        if error.__traceback__ or error.__cause__:
+            self._notes.append(f"\nIn the worker:\n{''.join(traceback.format_exception(error))}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self.error
-        trace = "".join(traceback.format_exception(error))
-        notes = [*getattr(error, "__notes__", ()), f"\nIn the worker:\n{trace}"]
-        state = {name: _dumps(value) for name, value in vars(error).items()}
-        classes = [_dumps(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)]
-        return _restore, (_dumps(error), classes, _text(error), state, notes)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_original": None}
+
+    def exception(self) -> Exception:
+        """One to raise. It is not kept, since its traceback would keep the loader alive."""
+        error, self._original = self._original, None
+        if error is not None:
+            return error
+        error = _loads(self._whole)
+        if (
+            error is None
+            or type(error) is not _loads(self._classes[0])
+            or _text(error) != self._text
+        ):
+            error = next(one for one in map(self._rebuild, self._classes) if one is not None)
+        error.__notes__ = self._notes.copy()
+        return error
+
+    def _rebuild(self, pickled_class: bytes) -> Exception | None:
+        """The exception, made without its constructor, whose arguments are unknown."""
+        with suppress(Exception):
+            cls = _loads(pickled_class)
+            error: Exception = cls.__new__(cls)
+            error.args = (self._text,)
+            vars(error).update({name: _loads(value) for name, value in self._state.items()})
+            str(error)
+            return error
+        return None
 
 
 def _tell_place(error: Exception, doing: str) -> None:
@@ -43,32 +71,6 @@ def _tell_place(error: Exception, doing: str) -> None:
         error.args = (f"{error.args[0]} (while {doing})",)
     else:
         error.add_note(f"Raised while {doing}.")
-
-
-def _restore(
-    whole: bytes, classes: list[bytes], text: str, state: dict[str, bytes], notes: list[str]
-) -> Failure:
-    error = _loads(whole)
-    if (
-        not isinstance(error, Exception)
-        or type(error) is not _loads(classes[0])
-        or _text(error) != text
-    ):
-        rebuilt = (_rebuild(_loads(cls), text, state) for cls in classes)
-        error = next(one for one in rebuilt if one is not None)
-    error.__notes__ = notes
-    return Failure(error)
-
-
-def _rebuild(cls: Any, text: str, state: dict[str, bytes]) -> Exception | None:
-    """An exception of `cls` made without its constructor, whose arguments are unknown."""
-    with suppress(Exception):
-        error: Exception = cls.__new__(cls)
-        error.args = (text,)
-        vars(error).update({name: _loads(value) for name, value in state.items()})
-        str(error)
-        return error
-    return None
 
 
 def _text(error: Exception) -> str:

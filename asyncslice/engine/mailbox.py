@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from asyncslice.engine.failure import Failure
+
 
 class Mailbox:
     """The scheduler puts, the caller takes. Waiting takes nothing, so it is safe to cancel."""
@@ -16,7 +18,7 @@ class Mailbox:
         self._outcomes: dict[int, Any] = {}
         self._next = 0
         self._wakers: list[Callable[[], Any]] = []
-        self.error: BaseException | None = None
+        self.error: Failure | None = None
 
     def put(self, number: int, outcome: Any) -> None:
         """Leave a batch, or its `Failure`."""
@@ -25,7 +27,7 @@ class Mailbox:
                 self._outcomes[number] = outcome
                 self._wake()
 
-    def close(self, error: BaseException) -> None:
+    def close(self, error: Failure) -> None:
         """Drop what waits, and have the caller raise `error` from now on."""
         with self._lock:
             self.error = self.error or error

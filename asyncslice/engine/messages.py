@@ -63,6 +63,8 @@ class Load(NamedTuple):
 
 
 class Drop(NamedTuple):
+    """The worker sends it back when the memory is free."""
+
     stay: int
 
 
@@ -90,7 +92,7 @@ class Loaded(NamedTuple):
 
 
 Order = Task | Load | Drop | Cancel
-Answer = Ready | Done | Loaded
+Answer = Ready | Done | Loaded | Drop
 
 _LENGTH = struct.Struct("<Q")
 

@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -11,6 +12,8 @@ import numpy as np
 from asyncslice.engine.segments import Segment, aligned
 from asyncslice.engine.tensors import from_array, to_array
 from asyncslice.geometry import Array
+
+_NO_FILE = "<dynamic-code>"
 
 
 class Packed(NamedTuple):
@@ -25,6 +28,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.forc:  # It would go into the pickle.
             return np.asarray, (np.ascontiguousarray(value),)
+        if type(value) is CodeType:  # cloudpickle blanks the file name, which tracebacks need.
+            make, parts = self.dispatch_table[CodeType](value)
+            return make, tuple(
+                value.co_filename if isinstance(p, str) and p == _NO_FILE else p for p in parts
+            )
         if _is_plain_tensor(value):
             return from_array, to_array(value)
         return super().reducer_override(value)

@@ -42,7 +42,7 @@ class Residency:
         self._planner = StayPlanner(capacity)
         self._latest: dict[int, Stay] = {}
         self._waiting: deque[Stay] = deque()
-        self._resident: set[Stay] = set()
+        self._resident: dict[int, Stay] = {}
         self._planned = 0
         self.loading: dict[int, Stay] = {}
 
@@ -69,31 +69,33 @@ class Residency:
         work = {worker: 0 for worker in range(self._workers) if worker not in self.loading}
         if not (self._waiting and work) or len(self._resident) >= self._capacity + self._workers:
             return None
-        ahead = sum(stay.batch >= started for stay in self._resident)
+        ahead = sum(stay.batch >= started for stay in self._resident.values())
         if self._waiting[0].batch >= started and ahead >= self._workers:
             return None
-        for other in self._resident:
+        for other in self._resident.values():
             if other.worker in work:
                 work[other.worker] += other.rows
         stay = self._waiting.popleft()
         stay.worker = min(work, key=work.__getitem__)
-        self._resident.add(stay)
+        self._resident[stay.id] = stay
         self.loading[stay.worker] = stay
         return stay
 
     def use(self, stay: Stay, rows: int) -> bool:
         """Note that rows are done. True if they were the last, and the worker may drop it."""
         stay.rows -= rows
-        if stay.rows or stay not in self._resident:
-            return False
-        self._resident.remove(stay)
-        return True
+        return not stay.rows and stay.id in self._resident
+
+    def dropped(self, stay: int) -> None:
+        """A worker has freed a stay's memory, which makes room for the next."""
+        self._resident.pop(stay, None)
 
     def lose(self, worker: int) -> None:
         """A worker has died, so what it held has to be loaded again, first of all."""
         self.loading.pop(worker, None)
-        lost = [stay for stay in self._resident if stay.worker == worker]
-        self._resident.difference_update(lost)
+        lost = [stay for stay in self._resident.values() if stay.worker == worker]
         for stay in lost:
+            del self._resident[stay.id]
             stay.worker, stay.loaded = None, False
-        self._waiting = deque(sorted([*lost, *self._waiting], key=lambda stay: stay.id))
+        needed = [stay for stay in (*lost, *self._waiting) if stay.rows]
+        self._waiting = deque(sorted(needed, key=lambda stay: stay.id))

@@ -193,6 +193,9 @@ class Scheduler:
             self._settle(pieces, answer.result)
         elif isinstance(answer, Loaded):
             self._on_loaded(worker, answer)
+        elif isinstance(answer, Drop):
+            if self._run and self._run.residency:
+                self._run.residency.dropped(answer.stay)
         elif worker in self.crew.links:
             self.crew.links[worker].ready = True
         self._pump()
@@ -242,6 +245,8 @@ class Scheduler:
             ):
                 assert stay.worker is not None
                 self.crew.send(stay.worker, Drop(stay.id))
+        if isinstance(result, rows.Rows):
+            segment.view(result.size)  # On Windows, the rows would die with the worker's mapping.
         batch.results.append((its_rows, result))
         batch.missing -= len(its_rows)
         if batch.missing:

@@ -6,12 +6,11 @@ import sys
 
 import loky
 
-from asyncslice.sources.base import Source
+from asyncslice.sources.base import WAITING_THREADS, Source
 
 # Each worker keeps `prefetch_factor` batches in memory, and few models can use more than these.
 _MOST_WORKERS = 16
 _MOST_THREADS = 4
-_WAITING_THREADS = 32
 # Smaller slices decode so quickly that threads would mostly wait for the GIL.
 _VOXELS_FOR_THREADS = 200 * 200
 
@@ -36,7 +35,7 @@ def auto_workers(cores: int) -> int:
 def auto_threads(cores: int, workers: int, source: Source) -> int:
     """The cores that the workers leave over, or many where reads mostly wait."""
     if source.latency_bound:
-        return _WAITING_THREADS
+        return WAITING_THREADS
     if source.loads_volumes or source.slice_voxels() < _VOXELS_FOR_THREADS:
         return 1
     return max(min(cores // max(workers, 1), _MOST_THREADS), 1)

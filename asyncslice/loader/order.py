@@ -132,16 +132,23 @@ class Order:
 
     def _draws(self, epoch: Epoch, position: int, start: Checkpoint) -> Iterator[Draw]:
         rank, world_size = epoch.ranks.rank, epoch.ranks.world_size
+        # Uneven ranks end on batches of different lengths, yet all must save the same position.
+        last = None
+        if isinstance(self.sampler, PlannedSampler):
+            steps = Ranks(0, world_size).share_size(self.sampler.total() - position)
+            last = position + steps * world_size
         for indices, checkpoint in self._batches(epoch, position, start):
             if self._drop_last and len(indices) < self._size:
                 continue
-            first = position + rank
             if self.sampler.batched:
-                position += world_size
-                positions = range(first << _ROW_BITS, (first << _ROW_BITS) + len(indices))
+                first, step, items = (position + rank) << _ROW_BITS, 1, 1
             else:
-                position += len(indices) * world_size
-                positions = range(first, position + rank, world_size)
+                first, step, items = position + rank, world_size, len(indices)
+            if last is None:
+                position += items * world_size
+            else:
+                position = min(position + self._size * world_size, last)
+            positions = range(first, first + len(indices) * step, step)
             yield Draw(indices.tolist(), list(positions), position, checkpoint)
 
     def _batches(

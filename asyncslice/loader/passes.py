@@ -1,5 +1,6 @@
 """One pass over a loader, as the caller's side sees it."""
 
+import copy
 import time
 import warnings
 from collections import Counter
@@ -18,9 +19,6 @@ from asyncslice.loader.user_sampler import UserSampler
 
 if TYPE_CHECKING:
     from asyncslice.loader.device import Mover
-
-# Importing torch takes a worker seconds. That is no stall, unless it goes on for this long.
-_START_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ class Pass:
         """Whether all has been delivered. Raises what has ended the pass early."""
         if self._undelivered or self._draws:
             if self.mailbox.error:
-                raise self.mailbox.error.with_traceback(None)
+                raise self.mailbox.error.exception()
             return False
         if not (self._progress.over or self.mailbox.error):
             self._order.commit(self._progress)
@@ -115,7 +113,7 @@ class Pass:
             return None
         now = time.monotonic()
         self._waiting_since = self._waiting_since or now
-        if self._engine.starting() and now < self._engine.started_at + _START_SECONDS:
+        if self._engine.starting():
             self._waiting_since = now
         if now < self._waiting_since + self._pacing.timeout:
             return self._waiting_since + self._pacing.timeout - now
@@ -126,7 +124,7 @@ class Pass:
             "starts new ones."
         )
         self._order.commit(self._progress)
-        self._engine.stop(error)
+        self._engine.stop(copy.copy(error))  # Its traceback would keep the loader alive.
         raise error
 
     def take(self, number: int, outcome: Any) -> Any:
@@ -140,7 +138,7 @@ class Pass:
         self._waiting_since = None
         self._order.commit(self._progress)
         if isinstance(outcome, Failure):
-            raise outcome.error
+            raise outcome.exception()
         mover = self._pacing.mover
         batch = self._move(number, outcome, mover) if mover else outcome
         self._advance(draw)

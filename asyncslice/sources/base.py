@@ -12,6 +12,9 @@ from asyncslice.geometry import Array, Geometry
 from asyncslice.statistics import ChannelStatistics, channel_statistics
 from asyncslice.store.records import Attribute
 
+# How many reads of a latency-bound source one process has under way at once.
+WAITING_THREADS = 32
+
 
 class Stack(Protocol):
     """The slices of one field of one patient. A value is `stored * slope + intercept`.

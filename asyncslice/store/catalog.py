@@ -6,9 +6,11 @@ checksum of the rest. Patients are parsed only when asked for, so opening is qui
 
 import base64
 import json
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,12 @@ from google_crc32c import value as crc32c
 from asyncslice.errors import StoreError
 from asyncslice.geometry import Array, Geometry
 from asyncslice.statistics import ChannelStatistics
+from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.records import Attribute, ClassCounts, FieldRecord, PatientRecord, Shard
 
 FORMAT_VERSION = 1
 CATALOG_KEY = "catalog.jsonl"
+_DTYPES = {np.dtype(code).name for code in np.typecodes["AllInteger"] + "efd"}
 _OPENING = b'{"asyncslice":'
 _CLOSING = b'{"crc32c":"%08x"}\n'
 _CLOSING_SIZE = len(_CLOSING % 0)
@@ -74,8 +78,7 @@ class Catalog:
             }
             self.ranges = {name: _pair(*head["ranges"][name]) for name in self.settings.fields}
             self.digests = np.array(head["digests"], np.uint32).reshape(count)
-            if len(self._ends) != count + 2:
-                raise ValueError("the number of lines is wrong")
+            self._check_head()
         except _MALFORMED as error:
             raise _damaged(location, f"its first line is malformed ({error!r})") from error
 
@@ -89,14 +92,49 @@ class Catalog:
         """Parse one patient. `labels=False` leaves out the class counts, the costly part."""
         line = self._text[self._ends[patient] + 1 : self._ends[patient + 1]].tobytes()
         try:
-            return decode_record(line, labels=labels)
+            record = decode_record(line, labels=labels)
+            self._check_record(patient, record, labels)
         except _MALFORMED as error:
             problem = f"the line of patient {self.patients[patient]!r} is malformed ({error!r})"
             raise _damaged(self._location, problem) from error
+        return record
 
     def attributes(self, patient: int) -> dict[str, Attribute]:
         """One patient's attributes."""
         return self.record(patient, labels=False).attributes
+
+    # The checksum catches accidents. These catch a catalog that another program has written.
+
+    def _check_head(self) -> None:
+        settings = self.settings
+        _require(len(self._ends) == len(self) + 2, "number of lines")
+        _require(settings.compression in COMPRESSIONS, "compression")
+        for names in (self.patients, settings.planes, settings.fields):
+            _require({*map(type, names)} == {str} and len({*names}) == len(names), "names")
+        _require({*settings.labels} <= {*settings.fields} - {"patient", "slice"}, "labels")
+        # A slice's checksum takes more than four bytes of text.
+        fitting = (
+            one.min() > 0 and one[:, 0].sum() < self._text.size for one in self.shapes.values()
+        )
+        _require(all(fitting), "shapes")
+
+    def _check_record(self, patient: int, record: PatientRecord, labels: bool) -> None:
+        _require(record.id == self.patients[patient], "id")
+        _require(record.fields.keys() == {*self.settings.fields}, "fields")
+        _require(isinstance(record.attributes, dict), "attributes")
+        for plane, shapes in self.shapes.items():
+            shape = record.geometry.stack_shape(plane)
+            _require([*map(index, shape)] == shapes[patient].tolist(), "shape")
+            for entry in record.fields.values():
+                shard = entry.shards[plane]
+                _require(len(shard.checksums) == shape[0], "number of checksums")
+                _require(shard.key.isprintable() and ".." not in shard.key.split("/"), "shard key")
+                _require(0 < index(shard.size) < 2**62, "shard size")
+            for name in self.settings.labels if labels else ():
+                _require(plane in record.labels[name].counts, "class counts")
+        for entry in record.fields.values():
+            _require(entry.dtype in _DTYPES and bool(entry.statistics), "type")
+            _require(math.isfinite(entry.slope) and math.isfinite(entry.intercept), "scaling")
 
 
 def encode_catalog(settings: StoreSettings, records: Sequence[PatientRecord]) -> bytes:
@@ -176,7 +214,15 @@ def _decode_counts(entry: dict[str, Any], geometry: Geometry) -> ClassCounts:
     return ClassCounts(classes, counts)
 
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, zlib.error)
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    zlib.error,
+)
 
 
 def _check(data: bytes, location: str) -> None:
@@ -192,6 +238,11 @@ def _check(data: bytes, location: str) -> None:
         )
     if data[-_CLOSING_SIZE:] != _CLOSING % crc32c(memoryview(data)[:-_CLOSING_SIZE]):
         raise _damaged(location, "it fails its checksum")
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"wrong {what}")
 
 
 def _damaged(location: str, problem: str) -> StoreError:

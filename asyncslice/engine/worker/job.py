@@ -1,7 +1,6 @@
 """One task, from reading to its answer."""
 
 import pickle
-from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -120,8 +119,8 @@ class Job:
 
     def _stack(self) -> rows.Rows:
         values: dict[rows.Path, list[Any]] = {}
-        for place, sample in enumerate(self._samples()):
-            its_layout, its_skeleton, leaves = rows.take_apart(sample)
+        for place in range(len(self.task.rows)):
+            its_layout, its_skeleton, leaves = rows.take_apart(self._sample(place))
             if place == 0:
                 layout, skeleton = its_layout, its_skeleton
                 size, columns = self._columns(layout)
@@ -131,30 +130,30 @@ class Job:
                     columns[path][self.task.rows[place]] = leaf
                 else:
                     values.setdefault(path, []).append(leaf)
+        self._shop.status[MAIN_THREAD] = IDLE
         return rows.Rows(size, dumps((layout, skeleton, values)))
 
     def _collate(self) -> Packed | bytes:
-        task = self.task
-        if task.loose is None:
-            samples = list(self._samples())
-            if len(samples) < task.size:
-                return dumps(samples)
-        else:
-            samples = [None] * task.size
-            for its_rows, pickled in task.loose:
-                for row, sample in zip(its_rows, pickle.loads(pickled), strict=True):
-                    samples[row] = sample
-        return pack(self._shop.user_code.collate(task, samples), self._shop.segment(task.segment))
-
-    def _samples(self) -> Iterator[Any]:
         task, shop = self.task, self._shop
-        for place, position in enumerate(task.positions):
-            read, volume = partial(self._read, place), partial(self._volume, place)
-            if self._dataset.transforms:
-                yield shop.user_code.transform(task, position, read, volume)
-            else:
-                yield read()
-        shop.status[MAIN_THREAD] = IDLE
+        if len(task.rows) < task.size:
+            return dumps(self._all_samples())
+        return pack(shop.user_code.collate(task, self._all_samples), shop.segment(task.segment))
+
+    def _all_samples(self) -> list[Any]:
+        if self.task.loose is None:
+            samples = [self._sample(place) for place in range(len(self.task.rows))]
+            self._shop.status[MAIN_THREAD] = IDLE
+            return samples
+        by_row: dict[int, Any] = {}
+        for its_rows, pickled in self.task.loose:
+            by_row.update(zip(its_rows, pickle.loads(pickled), strict=True))
+        return [by_row[row] for row in self.task.rows]
+
+    def _sample(self, place: int) -> Any:
+        if not self._dataset.transforms:
+            return self._read(place)
+        read, volume = partial(self._read, place), partial(self._volume, place)
+        return self._shop.user_code.transform(self.task, self.task.positions[place], read, volume)
 
     def _read(self, place: int) -> Sample:
         number, patient, index = (

@@ -64,6 +64,8 @@ def _refuse_all(channel: Channel, failure: Failure) -> None:
                 channel.send(Done(order.id, failure))
             elif isinstance(order, Load):
                 channel.send(Loaded(order.stay, failure))
+            elif isinstance(order, Drop):
+                channel.send(order)
 
 
 class _Worker:
@@ -97,6 +99,7 @@ class _Worker:
             self._loads.put((order, self._shop.stays))
         elif isinstance(order, Drop):
             self._shop.stays.pop(order.stay, None)
+            self._channel.send(order)
         else:
             while self._jobs:
                 self._channel.send(self._jobs.pop()[2].cancel())

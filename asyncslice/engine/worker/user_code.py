@@ -58,12 +58,13 @@ class UserCode:
 
         return self._seeded(attempt)
 
-    def collate(self, task: Task, samples: list[Any]) -> Any:
-        """Call `collate_fn`."""
+    def collate(self, task: Task, read: Callable[[], list[Any]]) -> Any:
+        """Call `collate_fn` on the samples that `read` gives."""
         collate_fn = self._setup.collate_fn
         assert collate_fn is not None
 
         def attempt() -> Any:
+            samples = read()
             seed_globals(digest(task.seed, task.epoch, "collate", task.positions[0]))
             return collate_fn(samples if self._setup.batched else samples[0])
 

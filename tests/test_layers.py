@@ -1,0 +1,42 @@
+"""Imports point one way."""
+
+import ast
+
+from support import ROOT
+
+BASE = {"errors", "checks", "geometry", "statistics"}
+MAY_IMPORT = {
+    "plan": set(),
+    "nifti": BASE,
+    "store": BASE,
+    "conversion": BASE | {"nifti", "store"},
+    "sources": BASE | {"nifti", "store"},
+    "dataset": BASE | {"nifti", "store", "sources", "plan"},
+    "sampling": BASE | {"dataset", "plan"},
+    "engine": BASE | {"dataset", "plan"},
+    "writer": BASE | {"nifti", "store", "sources", "dataset", "plan"},
+    "loader": BASE | {"store", "sources", "dataset", "plan", "sampling", "engine"},
+    "cli": BASE | {"nifti", "store", "conversion", "dataset", "loader"},
+}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            modules = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (module.split(".")[1] for module in modules if module.startswith("asyncslice."))
+
+
+def test_each_subpackage_imports_only_those_below_it():
+    package = ROOT / "asyncslice"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == MAY_IMPORT.keys()
+    wrong = [
+        (str(path.relative_to(package)), part)
+        for name, allowed in MAY_IMPORT.items()
+        for path in (package / name).rglob("*.py")
+        for part in imported_parts(path)
+        if part not in allowed | {name} and part.islower()
+    ]
+    assert wrong == []
