@@ -7,6 +7,7 @@ import subprocess
 import time
 import traceback
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from remote_server import assert_like_scans, unbatched
@@ -14,8 +15,9 @@ from remote_server import assert_like_scans, unbatched
 from asyncslice import AsyncSliceLoader, SliceDataset, StoreError
 from asyncslice.cli import main
 
+WEED = shutil.which("weed")
 pytestmark = pytest.mark.skipif(
-    shutil.which("weed") is None,
+    WEED is None,
     reason='SeaweedFS is not on PATH; add it with PATH="$(.ci/install-seaweedfs):$PATH"',
 )
 
@@ -36,21 +38,22 @@ def free_ports(count):
 
 @pytest.fixture(scope="module")
 def endpoint(store, tmp_path_factory):
-    """A running server that holds the store."""
+    """A running server that holds the store. It accepts uploads 15 s after its start."""
     folder = tmp_path_factory.mktemp("weed")
     (folder / "s3.json").write_text(json.dumps({"identities": [IDENTITY]}))
     services = ("master", "volume", "filer", "s3")
     names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = ["weed", "-logtostderr", "server", "-dir=.", "-s3", "-s3.config=s3.json"]
+    command = [WEED, "-logtostderr", "server", "-dir=.", "-s3", "-s3.config=s3.json"]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-master.peers=none", "-master.volumeSizeLimitMB=8", "-volume.minFreeSpace=0"]
     command += ["-s3.port.iceberg=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    variables = {"HOME": str(folder)}  # Or it reads the developer's settings and AWS keys.
     with (
         (folder / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as weed,
+        subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log) as weed,
     ):
         try:
             deadline = time.monotonic() + 60
@@ -61,7 +64,10 @@ def endpoint(store, tmp_path_factory):
             upload(store, endpoint)
             yield endpoint
         finally:
-            weed.kill()
+            weed.kill()  # An orderly stop takes ten seconds. This one leaves sockets behind.
+            for service in services:
+                name = f"seaweedfs-{service}-grpc-{ports[f'{service}.port.grpc']}.sock"
+                Path("/tmp", name).unlink(missing_ok=True)
 
 
 def listens(port):
