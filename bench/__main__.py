@@ -86,8 +86,8 @@ def save(results: dict[str, Any], out: Path, name: str, outcome: dict[str, Any])
     (out / "results.md").write_text(report.markdown(results))
     if name in ("stored", "duplicates") and find_spec("matplotlib"):
         plots.draw(results, out)
-    found = [row for row in targets.evaluate({name: outcome}) if row["value"] is not None]
-    print(report.targets_table(found), flush=True)
+    if found := [row for row in targets.evaluate({name: outcome}) if row["value"] is not None]:
+        print(report.targets_table(found), flush=True)
 
 
 def main() -> None:

@@ -142,14 +142,14 @@ CONTENDERS = {
         "uncompressed",
         frameworks.monai_cache,
         ("monai",),
-        {"workers": (CORES, 0), "slices per volume": (4, 16), "format": ("nii",)},
+        {"workers": (CORES, 0), "slices per volume": (4, 16), "format": ("npy",)},
     ),
     "torchio": Contender(
         "TorchIO Queue",
         "uncompressed",
         frameworks.torchio_queue,
-        ("torchio", "nibabel"),
-        {"workers": (0, CORES), "slices per volume": (32, 64), "format": ("nii",)},
+        ("torchio",),
+        {"workers": (0, CORES), "slices per volume": (32, 128), "format": ("npy",)},
         bursts=True,
     ),
     "last-volume": Contender(

@@ -65,7 +65,9 @@ def _equal(job: Job, sample: Sample, volumes: dict[str, np.ndarray], z: int) -> 
         if found.shape != expected.shape:
             return False
         if not job.workload.window:
-            same = found.dtype == expected.dtype and np.array_equal(found, expected, equal_nan=True)
+            # TorchIO, whose samples name no slice, widens unsigned types.
+            typed = found.dtype == expected.dtype or "slice" not in sample
+            same = typed and np.array_equal(found, expected, equal_nan=True)
         elif name == "image":
             expected = np.interp(expected, job.workload.window, (0, 1))
             same = found.dtype == np.float32 and np.allclose(found, expected, 0, 1e-6, True)

@@ -1,4 +1,7 @@
-"""MONAI and TorchIO. Both draw their own random slices, so their samples name none."""
+"""MONAI and TorchIO. Both draw their own random slices, so their samples name none.
+
+They read (Z, H, W) .npy files. From NIfTI they would spend most of their time transposing.
+"""
 
 from typing import Any
 
@@ -17,7 +20,6 @@ def monai_cache(job: Job) -> Any:
     names, crops = list(job.cohort.dtypes), job.settings["slices per volume"]
     steps = [
         transforms.LoadImaged(names, dtype=None, ensure_channel_first=True),
-        transforms.Transposed(names, (0, 3, 2, 1)),  # Each slice is then contiguous.
         transforms.RandSpatialCropSamplesd(names, (1, -1, -1), crops),
     ]
     dataset = data.CacheDataset(
@@ -44,26 +46,22 @@ def torchio_queue(job: Job) -> Any:
     kinds = {"image": tio.ScalarImage, "label": tio.LabelMap}
     names, patches = list(job.cohort.dtypes), job.settings["slices per volume"]
     subjects = [
-        tio.Subject(files | {name: kinds[name](files[name], reader=_nibabel) for name in names})
+        tio.Subject(files | {name: kinds[name](files[name], reader=_map) for name in names})
         for files in _files(job)
     ]
-    sampler = tio.UniformSampler((*job.cohort.shape[::-1], 1))
+    sampler = tio.UniformSampler((1, *job.cohort.shape))
     workers = job.settings["workers"]
     queue = tio.Queue(tio.SubjectsDataset(subjects), 2 * patches, patches, sampler, None, workers)
 
     def collate(items: list[Any]) -> Sample:
-        batch = {name: torch.stack([one[name].data[..., 0].mT for one in items]) for name in names}
+        batch = {name: torch.stack([one[name].data[:, 0] for one in items]) for name in names}
         return batch | {"patient": [one["patient"] for one in items]}
 
     return tio.SubjectsLoader(queue, batch_size=job.workload.batch_size, collate_fn=collate)
 
 
-def _nibabel(path: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A memory map, where TorchIO's own reader would copy the volume twice."""
-    import nibabel as nib
-
-    scan = nib.load(path)
-    return np.asarray(scan.dataobj)[np.newaxis], scan.affine
+def _map(path: Any) -> tuple[np.ndarray, np.ndarray]:
+    return np.asarray(np.load(path, mmap_mode="c"))[np.newaxis], np.eye(4)
 
 
 def _files(job: Job) -> list[dict[str, str]]:

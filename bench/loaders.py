@@ -64,10 +64,10 @@ class Slices:
 
 
 def _window(image: np.ndarray, low: float, high: float) -> np.ndarray:
-    values = image.astype(np.float32)
+    values = image.clip(low, high).astype(np.float32, copy=False)  # Fewer bytes to clip than after.
     values -= low
     values *= 1 / (high - low)
-    return values.clip(0, 1, out=values)
+    return values
 
 
 def worker_options(job: Job) -> dict[str, Any]:

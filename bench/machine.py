@@ -25,13 +25,14 @@ def tree(pid: int) -> list[psutil.Process]:
     return []
 
 
-def cpu_seconds(pid: int) -> float:
-    """User and system time of a tree, children that have ended included."""
-    total = 0.0
+def usage(pid: int) -> tuple[float, float]:
+    """A tree's CPU seconds and MB asked of the disk so far, children that have ended included."""
+    seconds = read = 0.0
     for process in tree(pid):
-        with suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])
-    return total
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            seconds += sum(process.cpu_times()[:4])
+            read += process.io_counters().read_bytes / 1e6
+    return seconds, read
 
 
 def pss_mb(pid: int) -> float:

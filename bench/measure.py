@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Consumer:
 
     def window(self, least: float, most: float, period: int) -> dict[str, float]:
         """Time a multiple of `period` batches, so as to end at the point of an epoch it began."""
-        cpu = machine.cpu_seconds(os.getpid())
+        cpu_before, read_before = machine.usage(os.getpid())
         started, waited = time.perf_counter(), self.waited
         slices = batches = 0
         while True:
@@ -55,11 +56,14 @@ class Consumer:
             seconds = time.perf_counter() - started
             if seconds >= most or (seconds >= least and batches % period == 0):
                 break
+        cpu, read = machine.usage(os.getpid())
         return {
             "rate": slices / seconds,
             "seconds": seconds,
             "epochs": batches / len(self.loader),
-            "cpu_seconds_per_1000": (machine.cpu_seconds(os.getpid()) - cpu) * 1000 / slices,
+            "cpu_seconds_per_1000": (cpu - cpu_before) * 1000 / slices,
+            "read_before_mb": read_before,
+            "read_mb": read - read_before,
             "waiting": (self.waited - waited) / seconds,
         }
 
@@ -74,7 +78,7 @@ def timing(durations: Durations, loader: Any, job: Job, started: float) -> dict[
         return result | {"rate_with_start": slices / (result["first_batch"] + result["seconds"])}
     consumer.window(0, durations.warm_up, 2**62)
     result |= consumer.window(durations.least, durations.most, len(loader))
-    if later := consumer.epoch_starts[1:]:
+    if len(loader) > 1 and (later := consumer.epoch_starts[1:]):  # The limit has no real epochs.
         result["later_first_batch"] = statistics.median(later)
     return result
 
@@ -99,10 +103,10 @@ def loads_per_epoch(quiet: float, loader: Any, job: Job, started: float) -> dict
 
 
 def samples(loader: Any, job: Job, started: float) -> dict[str, list[Sample]]:
-    """Copies of one epoch's samples, for the equality check."""
-    found = [
+    """Copies of an epoch's samples, up to more than the equality check asks for."""
+    found = (
         {name: np.asarray(values)[row].copy() for name, values in batch.items()}
         for batch in loader
         for row in range(len(batch["patient"]))
-    ]
-    return {"samples": found}
+    )
+    return {"samples": list(islice(found, 64))}

@@ -9,6 +9,8 @@ from bench.targets import middle, speed_up
 # A column appears where some contender has its figure: heading, figure, scale and format.
 _COLUMNS = [
     ("with start-up", "rate_with_start", 1, ",.0f"),
+    ("MB read by the first batch", "read_before_mb", 1, ",.0f"),
+    ("MB read after it", "read_mb", 1, ",.0f"),
     ("CPU s per 1,000", "cpu_seconds_per_1000", 1, ".2f"),
     ("waiting, %", "waiting", 100, ".1f"),
     ("loads an epoch", "loads", 1, ".0f"),
@@ -19,6 +21,7 @@ _COLUMNS = [
     ("in later epochs, ms", "later_first_batch", 1e3, ".1f"),
     ("epochs a round", "epochs", 1, ".1f"),
 ]
+_ONLY_WITH = {"waiting": "step_seconds", "read_before_mb": "cold", "read_mb": "cold"}
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -64,7 +67,7 @@ def _scenario(scenario: dict[str, Any]) -> list[str]:
         column
         for column in _COLUMNS
         if any(_figure(entry, column[1]) is not None for entry in entries)
-        and (column[1] != "waiting" or work["step_seconds"])
+        and (column[1] not in _ONLY_WITH or work[_ONLY_WITH[column[1]]])
     ]
     rows = []
     for entry in entries:
