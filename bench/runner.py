@@ -84,22 +84,28 @@ def _remembered_search(name: str, job: Job, effort: Effort) -> dict[str, Any]:
 def _search(name: str, job: Job, choices: dict[str, Any], seconds: float) -> dict[str, Any]:
     """Vary one setting at a time, and keep whatever is quicker."""
     best = {setting: values[0] for setting, values in choices.items()}
-    changes = [{setting: value} for setting, values in choices.items() for value in values[1:]]
+    changes = [{setting: value} for setting, values in choices.items() for value in values]
     # A cold cache grows warmer as the epoch goes on, so those trials are not cut short.
     durations = _durations(name, seconds) if job.workload.cold else _durations(name, seconds / 2, 2)
-    if "workers" in choices:  # The other settings can shift the balance between these two.
-        changes += [{"workers": 0}, {"workers": CORES}]
     tried: list[dict[str, Any]] = []
-    for change in [{}, *changes] if changes else []:
-        settings = best | change
-        if any(one["settings"] == settings for one in tried):
-            continue
-        result = run_trial(
-            name, replace(job, settings=settings), partial(measure.timing, durations)
-        )
-        print(f"  search   {name:18}{result['rate']:9,.0f} slices/s  {settings}", flush=True)
-        tried.append({"settings": settings, "rate": result["rate"]})
-        best = max(tried, key=lambda one: one["rate"])["settings"]
+
+    def sweep(changes: list[dict[str, Any]]) -> None:
+        for change in changes:
+            settings = best | change
+            if all(one["settings"] != settings for one in tried):
+                task = partial(measure.timing, durations)
+                rate = run_trial(name, replace(job, settings=settings), task)["rate"]
+                print(f"  search   {name:18}{rate:9,.0f} slices/s  {settings}", flush=True)
+                tried.append({"settings": settings, "rate": rate})
+                best.update(max(tried, key=lambda one: one["rate"])["settings"])
+
+    if len(changes) > len(choices):
+        sweep(changes)
+    if "workers" in choices:  # Threads pay without workers and not with them, so each can mislead.
+        workers = best["workers"]
+        sweep([{"workers": 0}, {"workers": CORES}])
+        if best["workers"] != workers:
+            sweep(changes)
     return {"best": best, "tried": tried}
 
 
