@@ -9,9 +9,10 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 from typing import Any
 
+from asyncslice.engine.delivery import Delivery
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import Setup
-from asyncslice.engine.scheduler import Delivery, Scheduler
+from asyncslice.engine.scheduler import Scheduler
 from asyncslice.engine.work import Request, Run
 from asyncslice.errors import AsyncSliceError, WorkerError
 

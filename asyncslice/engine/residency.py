@@ -63,7 +63,7 @@ class Residency:
 
     def admit(self, started: int) -> Stay | None:
         """The next stay to load, if there is room now. Batches below `started` are in flight."""
-        while self._waiting and self._waiting[0].failure:
+        while self._waiting and (self._waiting[0].failure or not self._waiting[0].rows):
             self._waiting.popleft()
         # Only a worker that is not loading gets one, which balances by the time that loads take.
         work = {worker: 0 for worker in range(self._workers) if worker not in self.loading}
@@ -97,5 +97,4 @@ class Residency:
         for stay in lost:
             del self._resident[stay.id]
             stay.worker, stay.loaded = None, False
-        needed = [stay for stay in (*lost, *self._waiting) if stay.rows]
-        self._waiting = deque(sorted(needed, key=lambda stay: stay.id))
+        self._waiting = deque(sorted([*lost, *self._waiting], key=lambda stay: stay.id))

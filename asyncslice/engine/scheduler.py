@@ -3,18 +3,13 @@
 All of it runs on one asyncio loop, woken by the caller's requests and the workers' answers.
 """
 
-import asyncio
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from asyncslice.engine import rows
 from asyncslice.engine.blame import blame
 from asyncslice.engine.crew import Crew
-from asyncslice.engine.failure import Failure
+from asyncslice.engine.delivery import Delivery
 from asyncslice.engine.messages import (
     Answer,
     Cancel,
@@ -24,12 +19,10 @@ from asyncslice.engine.messages import (
     Loaded,
     Setup,
     Task,
-    describe,
 )
-from asyncslice.engine.packing import Packed, unpack
 from asyncslice.engine.pool import BufferPool
+from asyncslice.engine.rows import Rows
 from asyncslice.engine.work import Batch, Piece, Request, Run, rows_by_patient, share_out
-from asyncslice.geometry import Array
 
 # A message costs the training process about as much as a worker spends on this many voxels,
 # times a hundred. Smaller batches go to one worker whole.
@@ -40,20 +33,6 @@ _RELOADS = (
     'again and again. The batches are right, but slow. Use shuffle="window", raise '
     "patients_in_memory, or read single slices from a store made by asyncslice-convert."
 )
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """How batches reach the caller.
-
-    Attributes:
-        in_flight: How many may be on their way, besides the one that the caller waits for.
-        finish: A last, slow step such as pinning. It runs beside the loop.
-    """
-
-    in_flight: int
-    tensors: bool
-    finish: Callable[[Any], Any] | None
 
 
 class Scheduler:
@@ -123,10 +102,8 @@ class Scheduler:
         if batch.run.residency:
             self._unsent += [Piece(batch, its_rows, stay=stay) for stay, its_rows in batch.stays]
             return
-        parts = (
-            1 if self._setup.collate_fn else batch.missing * self._slice_voxels // _VOXELS_PER_PART
-        )
-        if parts > 1:
+        parts = batch.missing * self._slice_voxels // _VOXELS_PER_PART
+        if parts > 1 and not self._setup.collate_fn:
             shares = share_out(self._patients(batch.request), self._rows_to_do, parts)
         else:
             shares = {self._least_busy(): list(range(batch.missing))}
@@ -137,29 +114,24 @@ class Scheduler:
         return self._rows_to_do.index(min(self._rows_to_do))
 
     def _pump(self) -> None:
-        """Send all that can be sent, until nothing changes."""
+        """Send all that can be sent."""
         run = self._run
-        while run:
-            while run.residency and (stay := run.residency.admit(run.started)):
-                assert stay.worker is not None
-                self.crew.send(stay.worker, Load(stay.id, stay.sample))
-            waiting, self._unsent = self._unsent, []
-            ready: dict[tuple[Batch, int], list[Piece]] = {}
-            failed = False
-            for piece in waiting:
-                stay = piece.stay
-                worker = piece.worker if stay is None else stay.worker if stay.loaded else None
-                if failure := piece.failure or (stay and stay.failure):
-                    self._settle([piece], failure)
-                    failed = True
-                elif worker is None:
-                    self._unsent.append(piece)
-                else:
-                    ready.setdefault((piece.batch, worker), []).append(piece)
-            for (_, worker), pieces in ready.items():
-                self._send(worker, pieces)
-            if not failed:  # Otherwise a stay may have made room.
-                return
+        if run is None:
+            return
+        waiting, self._unsent = self._unsent, []
+        ready: dict[tuple[Batch, int], list[Piece]] = {}
+        for piece in waiting:
+            if failure := piece.failure or (piece.stay and piece.stay.failure):
+                self._settle([piece], failure)
+            elif (worker := piece.ready_worker()) is None:
+                self._unsent.append(piece)
+            else:
+                ready.setdefault((piece.batch, worker), []).append(piece)
+        for (_, worker), pieces in ready.items():
+            self._send(worker, pieces)
+        while run.residency and (stay := run.residency.admit(run.started)):
+            assert stay.worker is not None
+            self.crew.send(stay.worker, Load(stay.id, stay.sample))
 
     def _send(self, worker: int, pieces: list[Piece]) -> None:
         batch = pieces[0].batch
@@ -233,75 +205,30 @@ class Scheduler:
     def _settle(self, pieces: list[Piece], result: Any) -> None:
         """Note that no worker will touch these pieces again."""
         batch, its_rows = pieces[0].batch, _rows_of(pieces)
-        run, segment = batch.run, batch.segment
-        assert segment is not None
-        for piece in pieces:
-            stay = piece.stay
-            if (
-                run is self._run
-                and run.residency
-                and stay
-                and run.residency.use(stay, len(piece.rows))
-            ):
-                assert stay.worker is not None
-                self.crew.send(stay.worker, Drop(stay.id))
-        if isinstance(result, rows.Rows):
-            segment.view(result.size)  # On Windows, the rows would die with the worker's mapping.
+        assert batch.segment is not None
+        current = batch.run is self._run
+        if current and (residency := batch.run.residency):
+            for piece in pieces:
+                if piece.stay and residency.use(piece.stay, len(piece.rows)):
+                    assert piece.stay.worker is not None
+                    self.crew.send(piece.stay.worker, Drop(piece.stay.id))
+        if isinstance(result, Rows):
+            batch.segment.view(result.size)  # On Windows, the rows would die with their worker.
         batch.results.append((its_rows, result))
         batch.missing -= len(its_rows)
         if batch.missing:
             return
-        results, batch.results = sorted(batch.results, key=lambda entry: entry[0]), []
-        failure = next((result for _, result in results if isinstance(result, Failure)), None)
-        if failure or run is not self._run:
-            self.pool.put_back(segment)
-            run.mailbox.put(batch.request.number, failure)
-        elif isinstance(result, bytes):  # No worker had all samples, so one collates them now.
+        batch.results.sort(key=lambda entry: entry[0])
+        if not current:
+            self.pool.put_back(batch.segment)
+        elif all(isinstance(one, bytes) for _, one in batch.results):
+            # No worker had all the samples, so one collates them now.
+            loose, batch.results = batch.results, []
             batch.missing = len(batch.request.samples)
             everything = list(range(batch.missing))
-            self._unsent.append(Piece(batch, everything, self._least_busy(), loose=results))
+            self._unsent.append(Piece(batch, everything, self._least_busy(), loose=loose))
         else:
-            self._deliver(batch, results)
-
-    def _deliver(self, batch: Batch, results: list[tuple[list[int], Any]]) -> None:
-        segment, samples = batch.segment, batch.request.samples
-        put = partial(batch.run.mailbox.put, batch.request.number)
-
-        def fetch(size: int) -> Array:
-            assert segment is not None
-            content = self.pool.hand_over(segment, size)
-            batch.segment = None
-            return content
-
-        def name(row: int) -> str:
-            return describe(self._dataset, samples[row])
-
-        try:
-            first = results[0][1]
-            if isinstance(first, Packed):
-                outcome = unpack(first, fetch(first.size))
-            else:
-                outcome = rows.assemble(
-                    results, name, fetch, self._delivery.tensors, self._setup.batched
-                )
-        except Exception as error:
-            if batch.segment:
-                self.pool.put_back(batch.segment)
-            put(Failure(error))
-            return
-        if self._delivery.finish:
-            asyncio.get_running_loop().run_in_executor(
-                None, _finish, self._delivery.finish, outcome, put
-            )
-        else:
-            put(outcome)
-
-
-def _finish(step: Callable[[Any], Any], batch: Any, put: Callable[[Any], None]) -> None:
-    try:
-        put(step(batch))
-    except Exception as error:
-        put(Failure(error))
+            self._delivery.deliver(batch, self.pool, self._setup)
 
 
 def _rows_of(pieces: list[Piece]) -> list[int]:

@@ -73,6 +73,12 @@ class Piece:
     def samples(self) -> list[int]:
         return [self.batch.request.samples[row] for row in self.rows]
 
+    def ready_worker(self) -> int | None:
+        """Who can take it now; nobody while its volume is not loaded."""
+        if self.stay is None:
+            return self.worker
+        return self.stay.worker if self.stay.loaded else None
+
 
 def rows_by_patient(patients: list[int]) -> dict[int, list[int]]:
     """Each patient's rows, in the order of first appearance."""

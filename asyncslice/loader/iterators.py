@@ -28,8 +28,8 @@ class _Iterator:
                 current = self._begin()
                 dropped = AsyncSliceError("The iterator was dropped.")
                 weakref.finalize(self, current.abandon, dropped).atexit = False
+                self._pass = current
             current.fill()
-            self._pass = current
             return current
 
 
@@ -47,6 +47,10 @@ class BatchIterator(_Iterator):
                     return current.take(*due)
                 current.mailbox.wait(current.patience())
             raise StopIteration
+        except KeyboardInterrupt:  # It may have struck between any two lines of the pass.
+            if self._pass:
+                self._pass.abandon(AsyncSliceError("This iterator has ended, because of Ctrl-C."))
+            raise
         finally:
             self._seconds["wait_seconds"] += time.perf_counter() - started
 

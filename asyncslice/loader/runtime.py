@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from asyncslice.engine.delivery import Delivery
 from asyncslice.engine.engine import Engine
 from asyncslice.engine.messages import Setup
 from asyncslice.engine.residency import Residency
-from asyncslice.engine.scheduler import Delivery
 from asyncslice.engine.survey import asks_for_volumes
 from asyncslice.errors import AsyncSliceError, UsageError
 from asyncslice.loader.order import Order

@@ -137,7 +137,7 @@ def test_only_a_url_needs_obstore(tmp_path, store, url):
         except UsageError as error:
             print(error)
     """
-    assert 'pip install "asyncslice[remote]"' in run_script(tmp_path, code, store, url)
+    assert "`remote` extra: pip install obstore" in run_script(tmp_path, code, store, url)
 
 
 @pytest.mark.parametrize(

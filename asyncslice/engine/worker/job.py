@@ -102,15 +102,14 @@ class Job:
         """With no user's code in between, slices are decoded straight into the batch."""
         patients = self._patients
         first = patients[0]
-        layout, skeleton = rows.blank_layout(first.signature, tuple(first.attributes))
+        attributes = self._dataset.recipe.attributes
+        layout, skeleton = rows.blank_layout(first.signature, attributes)
         for place, patient in enumerate(patients):
             if patient.signature != first.signature:
-                self._check(
-                    layout, rows.blank_layout(patient.signature, tuple(first.attributes))[0], place
-                )
+                self._check(layout, rows.blank_layout(patient.signature, attributes)[0], place)
         size, columns = self._columns(layout)
         values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
-        for name in first.attributes:
+        for name in attributes:
             values[name,] = [one.attributes[name] for one in patients]
         self._result = rows.Rows(size, dumps((layout, skeleton, values)))
         return [
@@ -156,25 +155,20 @@ class Job:
         return self._shop.user_code.transform(self.task, self.task.positions[place], read, volume)
 
     def _read(self, place: int) -> Sample:
-        number, patient, index = (
-            self.task.samples[place],
-            self._patients[place],
-            self._slices[place],
-        )
-        sample = self._ready.pop(place, None)
+        number, sample = self.task.samples[place], self._ready.pop(place, None)
         if sample is None:
+            patient, index = self._patients[place], self._slices[place]
             sample = patient.blank_sample(index)
-            self._bytes_read += self._shop.readers.run(
-                list_reads([(number, patient, index, sample)])
-            )
+            reads = list_reads([(number, patient, index, sample)])
+            self._bytes_read += self._shop.readers.run(reads)
         self._shop.status[MAIN_THREAD] = number
         return sample
 
     def _volume(self, place: int, name: str) -> Array:
-        stays, shop = self.task.stays, self._shop
-        volumes = (
-            shop.stays[stays[place]] if stays else shop.patients.volumes(self._patients[place])
-        )
+        if self.task.stays:
+            volumes = self._shop.stays[self.task.stays[place]]
+        else:
+            volumes = self._shop.patients.volumes(self._patients[place])
         first, before = not volumes.arrays, volumes.bytes_read
         array = volumes.get(name)
         self._bytes_read += volumes.bytes_read - before

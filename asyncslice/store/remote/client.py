@@ -21,7 +21,7 @@ def connect(address: Address, arguments: Mapping[str, Any]) -> Any:
     if find_spec("obstore") is None:
         raise UsageError(
             f"Reading {address.public} takes obstore, which is in the `remote` extra: "
-            'pip install "asyncslice[remote]"'
+            "pip install obstore"
         )
     from obstore import store
 
