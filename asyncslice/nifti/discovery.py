@@ -54,7 +54,11 @@ def discover(
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """A path that holds in any working directory. A link keeps its name, which may be an id."""
-    path = Path(path).expanduser().absolute()
+    if not os.fspath(path):
+        # Most likely a shell variable that is not set.
+        raise UsageError("SOURCE or STORE is empty. For the current folder, pass '.'.")
+    # Path.expanduser raises for a name that only begins with a tilde.
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
     return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from asyncslice.errors import ConversionError
 from asyncslice.nifti.cases import Pairing
 from asyncslice.nifti.columns import stray_text, typed_column
-from asyncslice.nifti.names import extension
+from asyncslice.nifti.names import extension, is_other_format
 from asyncslice.nifti.table import Table, read_table
 
 _ID_COLUMNS = (
@@ -37,7 +37,12 @@ def read_manifest(path: Path) -> Pairing:
         for column in attributes
     }
     for name, cells in values.items():
-        if text := stray_text(cells):
+        if any(isinstance(cell, str) and is_other_format(cell) for cell in cells):
+            pairing.notes.append(
+                f"The column {name!r} of {path} is kept as text, since its files are not NIfTI. To "
+                "have it as a field, convert them to NIfTI."
+            )
+        elif text := stray_text(cells):
             pairing.notes.append(
                 f"The column {name!r} of {path} stays text, since {text!r} is not plainly a number."
             )

@@ -8,9 +8,10 @@ from pathlib import Path
 from asyncslice.errors import ConversionError
 
 _EXTENSION = re.compile(r"\.(nii|hdr|img)(\.gz|\.bz2|\.zst)?$", re.IGNORECASE)
+_OTHER_FORMATS = (".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mnc", ".dcm")
 _SEPARATORS = "-_. "
 _LABEL_WORDS = (
-    r"(?:segmentation|segm?|mask|label|labelmap|lbl|gt|ground[-_ ]?truth|truth|annotation)s?"
+    r"(?:segmentation|segm?|ma?sk|label|labelmap|lbl|gt|ground[-_ ]?truth|truth|annotation)s?"
 )
 _IMAGE_WORDS = r"(?:image|imaging|img|volume|vol|scan|data|raw|orig|ct|mri?)s?"
 _MODALITY_WORDS = (
@@ -27,6 +28,11 @@ def extension(name: str) -> str:
 def stem(name: str) -> str:
     """A name without its NIfTI extension."""
     return _EXTENSION.sub("", name)
+
+
+def is_other_format(name: str) -> bool:
+    """Whether a name is that of a scan in a format other than NIfTI."""
+    return name.lower().endswith(_OTHER_FORMATS)
 
 
 def is_label_name(name: str) -> bool:
@@ -57,7 +63,7 @@ def without_image_role(name: str) -> str:
 
 def split_modality(name: str) -> tuple[str, str]:
     """("p1", "t2") for "p1_T2". The modality is empty if the name ends with none."""
-    match = re.fullmatch(rf"(?:(.*)[{_SEPARATORS}])?({_MODALITY_WORDS})", name, re.IGNORECASE)
+    match = re.fullmatch(rf"(?:(.*?)[{_SEPARATORS}]+)?({_MODALITY_WORDS})", name, re.IGNORECASE)
     return (match[1] or "", match[2].lower()) if match else (name, "")
 
 

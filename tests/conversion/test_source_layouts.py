@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conversion_support import SHAPE, canonical, catalog, command, save, save_all, slices
+from conversion_support import SHAPE, canonical, catalog, command, record, save, save_all, slices
 
 from asyncslice.conversion import convert
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
@@ -34,6 +34,18 @@ LAYOUTS = {
     "ct or mr": {"p1": "p1_ct.nii | p1_seg.nii", "p2": "p2_mr.nii | p2_seg.nii"},
     "prefix": {"p1": "p1.nii | mask_p1.nii"},
     "lits": {"3": "volume-3.nii | segmentation-3.nii", "10": "volume-10.nii | segmentation-10.nii"},
+    "lits in batches": {
+        n: f"Batch_{batch}/volume-{n}.nii | Batch_{batch}/segmentation-{n}.nii"
+        for n, batch in (("0", 1), ("1", 1), ("28", 2))
+    },
+    "lits in parts": {
+        n: f"volume_pt{part}/volume-{n}.nii | segmentations/segmentation-{n}.nii"
+        for n, part in (("0", 1), ("11", 2))
+    },
+    "msk suffix": {"p1": "p1.nii | p1_msk.nii"},
+    "hecktor": {"C-1": "imagesTr/C-1__CT.nii imagesTr/C-1__PT.nii | labelsTr/C-1.nii"},
+    "a label map in a subfolder": {p: f"{p}/ct.nii | {p}/label/{p}.nii" for p in ("p1", "p2")},
+    "scans named by the scanner": {"p1": "p1/Abdomen_3.nii", "p2": "p2/Thorax_5.nii"},
     "flat modalities": {"b1": "b1_flair.nii b1_t1.nii | b1_seg.nii"},
     "decathlon": {"spleen_2": "imagesTr/spleen_2.nii.gz | labelsTr/spleen_2.nii.gz"},
     "amos": {
@@ -222,6 +234,15 @@ def test_incomplete_patients_are_reported(tmp_path, files, message):
         "{p}/anat/{p}_T1w.nii",
         "{group}/images/{p}.nii {group}/labels/{p}.nii",
         "volumes_{group}/volume-{p}.nii segmentations/segmentation-{p}.nii",
+        "{group}/{p}.nii",
+        "studies/{group}/{p}.nii masks/{p}_mask.nii",
+        "{group}/{p}.nii {group}/{p}_seg.nii",
+        "download/{p}/early.nii download/{p}/late.nii",
+        "download/{p}_t1.nii download/{p}_t2.nii",
+        "{p}/anat/{p}_T1w.nii {p}/{p}_lesion.nii",
+        "{p}/imaging.nii {p}/aggregated_MAJ_seg.nii {p}/aggregated_OR_seg.nii",
+        "{p}/anat/{p}_T1w.nii {p}/anat/{p}_FLAIR.nii derivatives/{p}/anat/{p}_mask.nii",
+        "rawdata/{p}/ses-0001/{p}_ses-0001_dwi.nii derivatives/{p}/ses-0001/{p}_ses-0001_msk.nii",
     ],
 )
 def test_an_ambiguous_folder_is_refused_with_patterns_that_read_it(tmp_path, files):
@@ -235,6 +256,90 @@ def test_an_ambiguous_folder_is_refused_with_patterns_that_read_it(tmp_path, fil
     assert catalog(tmp_path / "store").patients == ["p1", "p2"]
     fields = catalog(tmp_path / "store").record(0).fields.values()
     assert sum(len(field.statistics) for field in fields) == len(files.split())
+
+
+@pytest.mark.parametrize(
+    ("files", "ids"),
+    [
+        ("{p}/imaging.nii | {p}/MAJ_seg.nii | {p}/OR_seg.nii", "case_00000 case_00001"),
+        ("data/PANCREAS_{p}.nii | TCIA_labels-02-05-2017/label{p}.nii", "0001 0002"),
+    ],
+)
+def test_suggested_patterns_never_stack_patients_or_take_labels_for_images(tmp_path, files, ids):
+    expected = {patient: files.format(p=patient) for patient in ids.split()}
+    save_all(tmp_path, " ".join(expected.values()).replace("|", ""))
+    with pytest.raises(ConversionError, match="ambiguous") as refusal:
+        discover(tmp_path)
+    patterns = re.findall(r"--field '(.*?)'", str(refusal.value))
+    assert (
+        pairing(
+            discover(
+                tmp_path, field=patterns, label=re.findall(r"'(label\d?)=", str(refusal.value))
+            ),
+            tmp_path,
+        )
+        == expected
+    )
+
+
+def test_acdc_gives_a_patient_per_frame(tmp_path):
+    source, expected = tmp_path / "database", {}
+    for folder, frames in (("training/patient001", "01 12"), ("testing/patient101", "01 14")):
+        person = Path(folder).name
+        save(source / folder / f"{person}_4d.nii.gz")
+        for name in (f"{person}_frame{frame}" for frame in frames.split()):
+            expected[name] = f"{folder}/{name}.nii.gz | {folder}/{name}_gt.nii.gz"
+    save_all(source, " ".join(expected.values()).replace("|", ""))
+    summary = convert(source, tmp_path / "store")
+    assert pairing(summary.cohort, source) == expected
+    assert record(tmp_path / "store", "patient101_frame14").attributes == {"subject": "patient101"}
+    assert re.search("group_by.*all of testing, training.*Left out.*_4d", str(summary.notes))
+    assert discover(source / "training").cases == summary.cohort.cases[:2]
+
+
+def test_the_validation_set_of_amos_comes_with_its_labels(tmp_path):
+    expected = {"amos_0008": "imagesVa/amos_0008.nii | labelsVa/amos_0008.nii"}
+    save_all(tmp_path, "imagesTr/amos_0001.nii labelsTr/amos_0001.nii")
+    save_all(tmp_path, expected["amos_0008"].replace("|", ""))
+    (tmp_path / "dataset.json").write_text('{"labels": {"1": "spleen"}, "numTraining": 1}')
+    (note,) = discover(tmp_path).notes
+    validation = discover(shlex.split(note.partition("run: ")[2])[1])
+    assert pairing(validation, tmp_path) == expected
+    assert validation.class_names == {"label": {"1": "spleen"}}
+    assert "labelsTr was left out" in discover(tmp_path / "imagesTr").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("scan", "other", "named"),
+    [
+        ("images/a.nii", "labels/a.nrrd", "labels"),
+        ("imagesTr/a.nii", "labelsTr/.keep", "labelsTr"),
+        ("p1/ct.nii", "p1/tumor.seg.nrrd", "p1/tumor.seg.nrrd"),
+    ],
+)
+def test_labels_that_are_not_nifti_are_mentioned(tmp_path, scan, other, named):
+    save_all(tmp_path, scan)
+    (tmp_path / "labels.csv").touch()
+    assert discover(tmp_path).notes == []
+    (tmp_path / other).parent.mkdir(exist_ok=True)
+    (tmp_path / other).touch()
+    assert f"no label field, since {tmp_path / named} has" in discover(tmp_path).notes[0]
+
+
+def test_a_manifest_column_of_nrrd_files_is_mentioned(tmp_path):
+    (save_all(tmp_path, "a.nii") / "list.csv").write_text("id,image,label\na,a.nii,a.nrrd")
+    assert re.search("'label' .* not NIfTI", discover(tmp_path / "list.csv").notes[0])
+
+
+def test_merged_groups_of_patients_are_mentioned(tmp_path):
+    save_all(tmp_path, "train/p1/p1_t1.nii test/p2/p2_t1.nii")
+    assert "all of test, train" in discover(tmp_path).notes[0]
+
+
+def test_a_clone_of_kits_without_its_images_is_named_as_such(tmp_path):
+    save_all(tmp_path, "data/case_00000/segmentation.nii data/case_00001/segmentation.nii")
+    with pytest.raises(ConversionError, match=r"only label maps\. Fetch the images"):
+        discover(tmp_path)
 
 
 def test_patterns_add_channels_in_order_and_prefer_the_specific_match(tmp_path):

@@ -10,6 +10,7 @@ from asyncslice.errors import ConversionError
 from asyncslice.nifti.names import (
     extension,
     is_label_name,
+    is_role,
     split_last_word,
     stem,
     without_image_role,
@@ -25,13 +26,19 @@ _ID_GUESSES: list[Callable[[Path], str]] = [
     lambda path: split_last_word(stem(path.name))[0],
     lambda path: re.sub(r"(?<=.)_\d{4}$", "", stem(path.name)),
     lambda path: path.parent.name or stem(path.name),
+    lambda path: stem(path.name).partition("_")[0] or path.name,
+    lambda path: max(re.findall(r"\d+", stem(path.name)), key=len, default=stem(path.name)),
 ]
-# A running number. Those of t1 and of nnU-Net's _0000 belong to a role, not to an id.
-_RUNNING_NUMBER = re.compile(r"(?<![tT\d])(?!000\d)\d")
+# A running number. Those of t1, of nnU-Net's _0000 and of a BIDS session are not ids.
+_RUNNING_NUMBER = re.compile(r"(?<![tT\d])(?<!ses-)(?!(?<=_)000\d$)\d")
 
 
-def ambiguous(root: Path, files: list[Path], reason: str) -> ConversionError:
-    """The error for a folder that could be read in several ways."""
+class AmbiguityError(Exception):
+    """Says why a folder could be read in several ways."""
+
+
+def refusal(source: Path, wrapper: Path, files: list[Path], reason: str) -> ConversionError:
+    """The error for an ambiguous source, whose `files` all lie in its subfolder `wrapper`."""
     guesses = [_common_patterns(files, guess) for guess in _ID_GUESSES]
     patterns = sorted(min(guesses, key=lambda guess: _implausibility(guess, len(files))))
     arguments = []
@@ -41,14 +48,15 @@ def ambiguous(root: Path, files: list[Path], reason: str) -> ConversionError:
         if is_label_name(pattern):
             name = f"label{len(labels) + 1}" if labels else "label"
             labels.append(name)
-        arguments.append(f"--field {shlex.quote(f'{name}={pattern}')}")
+        arguments.append(f"--field {shlex.quote(f'{name}={(wrapper / pattern).as_posix()}')}")
     if len(labels) > 1:
         arguments += [f"--label {name}" for name in labels]
     advice = "In a pattern, {class} merges a binary mask per class."
     if all(len(path.parts) == 1 for path in files):
-        advice = "To take each file as a patient, pass --field 'image={patient}'."
+        each = f"image={(wrapper / '{patient}').as_posix()}"
+        advice = f"To take each file as a patient, pass --field {shlex.quote(each)}."
     return ConversionError(
-        f"The layout of {root} is ambiguous: {reason}. Convert one of its folders, or say which "
+        f"The layout of {source} is ambiguous: {reason}. Convert one of its folders, or say which "
         f"files make a patient with patterns relative to it, for example:\n"
         f"  {' '.join(arguments)}\n"
         f"A name given again adds a channel, and the name label makes a label map. {advice} Check "
@@ -58,23 +66,28 @@ def ambiguous(root: Path, files: list[Path], reason: str) -> ConversionError:
 
 def _common_patterns(files: list[Path], guess: Callable[[Path], str]) -> dict[str, set[str]]:
     """The patterns that most patients have a file for, each with those patients' ids."""
-    found = defaultdict(set)
+    found: dict[str, set[str]] = defaultdict(set)
     for path in files:
         patient = guess(path)
         pattern = _as_pattern(stem(path.as_posix()), patient) + extension(path.name)
         found[pattern].add(patient)
-    # Folders that share no patient, such as train and test, are parts of one field.
-    siblings = defaultdict(list)
-    for pattern in found:
-        folder, _, rest = pattern.partition("/")
-        if rest and "{patient}" not in folder:
-            siblings[rest].append(pattern)
-    for rest, patterns in siblings.items():
-        ids = [patient for pattern in patterns for patient in found[pattern]]
-        if len(patterns) > 1 and len(set(ids)) == len(ids):
-            found[f"*/{rest}"] = set().union(*map(found.pop, patterns))
+    for depth in range(max(len(path.parts) for path in files) - 1):
+        _merge_siblings(found, depth)
     most = max(map(len, found.values()))
     return {pattern: ids for pattern, ids in found.items() if len(ids) > most / 2}
+
+
+def _merge_siblings(found: dict[str, set[str]], depth: int) -> None:
+    """Folders that share no patient, such as train and test, are parts of one field."""
+    siblings = defaultdict(list)
+    for pattern in found:
+        parts = pattern.split("/")
+        if depth < len(parts) - 1 and "{patient}" not in parts[depth]:
+            siblings["/".join([*parts[:depth], "*", *parts[depth + 1 :]])].append(pattern)
+    for merged, patterns in siblings.items():
+        ids = [patient for pattern in patterns for patient in found[pattern]]
+        if len(patterns) > 1 and len(set(ids)) == len(ids):
+            found[merged] = set().union(*map(found.pop, patterns))
 
 
 def _as_pattern(path: str, patient: str) -> str:
@@ -88,12 +101,19 @@ def _as_pattern(path: str, patient: str) -> str:
     return pattern
 
 
-def _implausibility(patterns: dict[str, set[str]], files: int) -> tuple[bool, bool, bool, int]:
-    """The best guess covers most files, has the numbers in its ids, and pairs something."""
+def _implausibility(patterns: dict[str, set[str]], files: int) -> tuple[int, ...]:
+    """The best guess tells ids from roles, has the numbers in its ids, and pairs most files."""
     complete = set.intersection(*patterns.values())
+    paired = len(complete) * len(patterns)
+    numbered = any(_RUNNING_NUMBER.search(stem(pattern)) for pattern in patterns)
     return (
-        len(complete) * len(patterns) <= files / 2,
-        any(_RUNNING_NUMBER.search(stem(pattern)) for pattern in patterns),
+        any(is_role(name) or is_label_name(name) for name in set().union(*patterns.values())),
+        len(complete) == 1 and numbered,
+        all(map(is_label_name, patterns)),
+        paired <= files / 2,
+        numbered,
         len(patterns) == 1,
+        -paired,
         len(patterns),
+        sum("*" in pattern for pattern in patterns),
     )

@@ -1,6 +1,7 @@
 """The Medical Segmentation Decathlon and nnU-Net: imagesTr, labelsTr and dataset.json."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -15,27 +16,57 @@ from asyncslice.nifti.layouts.flat import (
     pair_by_name,
     whole_name,
 )
+from asyncslice.nifti.names import list_scans
 from asyncslice.nifti.table import decode_unicode
 
+_LAYOUT = "Medical Segmentation Decathlon or nnU-Net"
+_SPLIT = re.compile("images(tr|ts|val?)", re.IGNORECASE)
 
-def pair_decathlon(root: Path, files: list[Path], images_folder: str = "imagesTr") -> Pairing:
-    """Pair the training set, or the one folder of images that the user pointed at."""
+
+def is_split_folder(name: str) -> bool:
+    """Whether a name is imagesTr, imagesTs or, as in AMOS, imagesVa."""
+    return _SPLIT.fullmatch(name) is not None
+
+
+def pair_decathlon(root: Path, files: list[Path]) -> Pairing:
+    """Pair the training set."""
     folders = {path.parts[0].lower(): path.parts[0] for path in files}
-    images = names_in(folders[images_folder.lower()], files)
+    pairing = Pairing(root, _LAYOUT)
+    splits = sorted(filter(is_split_folder, folders))
+    for name in splits:
+        if name != "imagestr":
+            kind = "test" if name == "imagests" else "validation"
+            pairing.notes.append(
+                f"{folders[name]} was left out, since it is the {kind} set. To convert it too, "
+                f"run: asyncslice-convert {shlex.quote(str(root / folders[name]))} {kind}.zarr"
+            )
+    known = {*splits, *map(_labels_folder, splits)}
+    note_left_out(pairing, [path for path in files if path.parts[0].lower() not in known])
     labels = names_in(folders.get("labelstr", ""), files)
-    tests = names_in(folders.get("imagests", ""), files)
-    pairing = Pairing(root, "Medical Segmentation Decathlon or nnU-Net")
-    if tests and tests != images:
-        folder = root / folders["imagests"]
-        pairing.notes.append(
-            f"{folder.name} was left out, since it is the test set. To convert it too, run: "
-            f"asyncslice-convert {shlex.quote(str(folder))} test.zarr"
-        )
-    used = images.keys() | labels.keys() | tests.keys()
-    note_left_out(pairing, [path for path in files if path not in used])
+    return _pair(pairing, names_in(folders["imagestr"], files), labels, training=True)
 
-    class_names, channel_names, announced = _read_description(root / "dataset.json")
-    if labels and announced.isdigit() and int(announced) != len(labels):
+
+def pair_split(folder: Path, files: list[Path]) -> Pairing:
+    """Pair the one folder of images that the user pointed at."""
+    pairing = Pairing(folder.parent, _LAYOUT)
+    images = names_in(folder.name, [folder.name / path for path in files])
+    sibling = folder.with_name(_labels_folder(folder.name))
+    found = [sibling.name / path for path in list_scans(sibling)] if sibling.is_dir() else []
+    if found and folder.name.lower() == "imagestr":
+        pairing.notes.append(f"{sibling.name} was left out. To have it, convert {folder.parent}.")
+        found = []
+    return _pair(pairing, images, names_in(sibling.name, found), training=False)
+
+
+def _labels_folder(images: str) -> str:
+    return "labels" + images[len("images") :]
+
+
+def _pair(
+    pairing: Pairing, images: dict[Path, str], labels: dict[Path, str], training: bool
+) -> Pairing:
+    class_names, channel_names, announced = _read_description(pairing.root / "dataset.json")
+    if training and labels and announced.isdigit() and int(announced) != len(labels):
         pairing.notes.append(
             f"dataset.json announces {announced} training cases, but labelsTr has {len(labels)}. "
             "The download may be incomplete."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asyncslice.nifti.cases import Pairing
-from asyncslice.nifti.layouts.ambiguity import ambiguous
+from asyncslice.nifti.layouts.ambiguity import AmbiguityError
 from asyncslice.nifti.names import (
     extension,
     is_label_name,
@@ -47,12 +47,14 @@ def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
     if labels and images:
         ids = [without_label_role(name) for name in set(labels.values())]
         if len(set(ids)) < len(ids):
-            raise ambiguous(root, files, "a patient has more than one label map")
-        return pair_by_name(Pairing(root, "scans and label maps in one folder"), images, labels)
+            raise AmbiguityError("a patient has more than one label map")
+        return pair_by_name(
+            Pairing(root, "scans and label maps, told apart by name"), images, labels
+        )
     if 0 < sum(map(is_label_name, names.values())) < len(names):
-        raise ambiguous(root, files, "some names suggest label maps, but not whose they are")
+        raise AmbiguityError("some names suggest label maps, but not whose they are")
     if _look_like_channels(set(names.values())):
-        raise ambiguous(root, files, "its files could be patients, or parts of fewer patients")
+        raise AmbiguityError("its files could be patients, or parts of fewer patients")
     return pair_by_name(Pairing(root, "a folder of scans"), names, {})
 
 
@@ -74,6 +76,16 @@ def note_left_out(pairing: Pairing, files: list[Path]) -> None:
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
         pairing.notes.append(
             f"Left out: {files[0].as_posix()}{more}. --field NAME=PATTERN takes in any file."
+        )
+
+
+def note_groups(pairing: Pairing, folders: list[Path]) -> None:
+    """Tell the user if patients' folders come from several groups, which may be train and test."""
+    groups = sorted({folder.parent.as_posix() for folder in folders})
+    if len(groups) > 1:
+        pairing.notes.append(
+            f"The store takes the patients of all of {', '.join(groups[:6])}. To keep such groups "
+            "apart, convert each of those folders to a store of its own."
         )
 
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from asyncslice.errors import ConversionError
 from asyncslice.nifti.cases import Pairing
-from asyncslice.nifti.layouts.ambiguity import ambiguous
-from asyncslice.nifti.layouts.flat import note_left_out
+from asyncslice.nifti.layouts.ambiguity import AmbiguityError
+from asyncslice.nifti.layouts.flat import note_groups, note_left_out
 from asyncslice.nifti.names import is_label_name, is_role, split_modality, stem, without_id
 
 
@@ -28,7 +29,7 @@ def is_patient_folder(name: str, files: list[Path]) -> bool:
 
 def pair_one_patient(root: Path, files: list[Path]) -> Pairing:
     """The source is itself a patient's folder."""
-    return _pair(root, files, {Path(): files}, "one patient's folder")
+    return _pair(root, {Path(): files}, "one patient's folder")
 
 
 def pair_patient_folders(root: Path, files: list[Path]) -> Pairing:
@@ -38,10 +39,28 @@ def pair_patient_folders(root: Path, files: list[Path]) -> Pairing:
     folders = defaultdict(list)
     for path in files:
         folders[Path(*path.parts[: 2 if grouped else 1])].append(path)
-    return _pair(root, files, folders, "a folder per patient")
+    pairing = _pair(root, folders, "a folder per patient")
+    if _ids_are_in_file_names(folders):
+        raise AmbiguityError("either its folders or its files could be the patients")
+    # In VerSe one group holds the images and another the label maps of the same patients.
+    if len({folder.name for folder in folders}) == len(folders):
+        note_groups(pairing, list(folders))
+    return pairing
 
 
-def _pair(root: Path, files: list[Path], folders: dict[Path, list[Path]], layout: str) -> Pairing:
+def _ids_are_in_file_names(folders: dict[Path, list[Path]]) -> bool:
+    """As in train/a.nii and test/b.nii: plain words, over files that differ by more than a role."""
+    if any(letter.isdigit() for folder in folders for letter in folder.name):
+        return False
+    roles = {
+        role
+        for folder, files in folders.items()
+        for role in _sort_files(folder, folder.name, files).images.values()
+    }
+    return len({split_modality(role)[0] for role in roles if role and not is_role(role)}) > 1
+
+
+def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
     patients = [
         ((root / folder).name, _sort_files(folder, (root / folder).name, paths))
         for folder, paths in folders.items()
@@ -51,17 +70,26 @@ def _pair(root: Path, files: list[Path], folders: dict[Path, list[Path]], layout
     has_channels = max(map(len, roles)) > 1
     has_labels = any(content.labels for content in contents)
     has_masks = any(content.masks for content in contents)
+    others = [path for content in contents for path in content.others]
+    if not any(roles) and not others:
+        raise ConversionError(
+            f"{root} holds only label maps. Fetch the images too, which some datasets, such as "
+            "KiTS, leave to a download script. To convert label maps alone, name them with --field."
+        )
     if not any(roles):
-        raise ambiguous(root, files, "no image lies directly in a patient's folder")
+        raise AmbiguityError("no image lies directly in a patient's folder")
     if has_channels and not all(map(_are_modalities, roles)):
         unclear = next(c for c in contents if not _are_modalities(set(c.images.values())))
         names = ", ".join(path.as_posix() for path in list(unclear.images)[:3])
-        raise ambiguous(root, files, f"the roles of scans such as {names} are unclear")
+        raise AmbiguityError(f"the roles of scans such as {names} are unclear")
     if (has_labels and has_masks) or any(len(set(c.labels.values())) > 1 for c in contents):
-        raise ambiguous(root, files, "a patient has more than one label map")
+        raise AmbiguityError("a patient has more than one label map")
+    channels = sorted({split_modality(role)[1] for found in roles for role in found})
+    for path in others:
+        if split_modality(stem(path.name))[1] not in ("", *channels):
+            raise AmbiguityError(f"{path.as_posix()} is in a subfolder, but may be a channel")
 
     pairing = Pairing(root, layout + (", with a mask per class" if has_masks else ""))
-    channels = sorted({split_modality(role)[1] for found in roles for role in found})
     if has_channels:
         pairing.channel_names["image"] = channels
     for channel in channels if has_channels else [""]:
@@ -77,7 +105,7 @@ def _pair(root: Path, files: list[Path], folders: dict[Path, list[Path]], layout
             pairing.add(patient, "label", path)
         for path, role in content.masks.items():
             pairing.add_mask(patient, "label", path, role)
-    note_left_out(pairing, [path for content in contents for path in content.others])
+    note_left_out(pairing, others)
     return pairing
 
 
@@ -91,6 +119,10 @@ def _sort_files(folder: Path, patient: str, files: list[Path]) -> _Contents:
             contents.masks[path] = role
         else:
             contents.others.append(path)
+    # A lone label/p1.nii or masks/seg.nii names no class, so it is a whole label map.
+    if len(contents.masks) == 1 and all(is_role(r) or not r for r in contents.masks.values()):
+        contents.labels |= contents.masks
+        contents.masks = {}
     return contents
 
 
