@@ -43,6 +43,7 @@ class Run:
         self.plan: Plan = make_plan(cohort, options, folder.root, overwrite)
         if self._stored and in_use:
             self._check_source(self._stored["source"])
+            self._check_fields()
         self.notes = list(cohort.notes)
         self._converted: list[PatientRecord] = []
         self._warnings = {job.case.id: dict(job.info.warnings) for job in self.plan.jobs}
@@ -109,6 +110,15 @@ class Run:
                 f"{self._folder.root} was converted from {stored}, and has none of the files of "
                 f"{self._source}. Pass --overwrite to replace it, or choose another STORE."
             )
+
+    def _check_fields(self) -> None:
+        """A folder of labels that has moved away must not take the store's labels with it."""
+        for name in self._folder.published_fields():
+            if name not in self._cohort.fields:
+                raise ConversionError(
+                    f"{self._folder.root} has the field {name!r}, but {self._source} no longer "
+                    "does. Restore its files, or pass --overwrite to convert without it."
+                )
 
     def _publish(self) -> None:
         attributes = {case.id: case.attributes for case in self._cohort.cases}

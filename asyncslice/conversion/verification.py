@@ -2,7 +2,7 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,9 +55,11 @@ def verify(
 
     def check(patient: int) -> Verification:
         record = catalog.record(patient)
-        return _verify_patient(store, record, cases.get(record.id), reading)
+        return _verify_patient(store, record, cases.get(record.id), reading, requests)
 
     threads = _REMOTE_THREADS if store.storage.latency_bound else _LOCAL_THREADS
+    # Where a read is mostly waiting, the slices of one shard are requested together too.
+    requests = ThreadPoolExecutor(threads) if store.storage.latency_bound else None
     # A comparison holds whole volumes, so it takes one patient at a time.
     pool = ThreadPoolExecutor(1 if cases else threads)
     chunks, damage = 0, []
@@ -69,12 +71,18 @@ def verify(
                 differences += result.differences
                 advance()
     finally:
+        if requests:
+            requests.shutdown(wait=False, cancel_futures=True)
         pool.shutdown(cancel_futures=True)
     return Verification(chunks, damage, differences)
 
 
 def _verify_patient(
-    store: Store, record: PatientRecord, case: Case | None, reading: ReadOptions
+    store: Store,
+    record: PatientRecord,
+    case: Case | None,
+    reading: ReadOptions,
+    requests: Executor | None,
 ) -> Verification:
     chunks, damage, differences = 0, _check_metadata(store, record), []
     for name, field in record.fields.items():
@@ -86,7 +94,7 @@ def _verify_patient(
                 differences.append(f"{record.id}: {error}")
         for plane, shard in field.shards.items():
             try:
-                unequal = _read_shard(store, record, name, plane, voxels)
+                unequal = _read_shard(store, record, name, plane, voxels, requests)
             except StoreError as error:
                 # The cause is the bare problem, without the advice to run this very check.
                 damage.append(_describe(record, shard.key, error.__cause__ or error))
@@ -136,16 +144,24 @@ def _source_voxels(record: PatientRecord, case: Case, name: str, reading: ReadOp
 
 
 def _read_shard(
-    store: Store, record: PatientRecord, name: str, plane: str, voxels: Array | None
+    store: Store,
+    record: PatientRecord,
+    name: str,
+    plane: str,
+    voxels: Array | None,
+    requests: Executor | None,
 ) -> int:
     """Decode every slice, and count those that differ from `voxels`."""
     field = record.fields[name]
     count, height, width = record.geometry.stack_shape(plane)
-    pixels = np.empty((len(field.statistics), height, width), field.dtype)
     expected = None if voxels is None else record.geometry.stack(voxels, plane)
-    reader, unequal = store.reader(record, name, plane), 0
-    for position in range(count):
+    reader = store.reader(record, name, plane)
+
+    def differs(position: int) -> bool:
+        pixels = np.empty((len(field.statistics), height, width), field.dtype)
         reader.read(position, pixels)
-        if expected is not None:
-            unequal += not np.array_equal(pixels, expected[:, position], equal_nan=True)
-    return unequal
+        return expected is not None and not np.array_equal(
+            pixels, expected[:, position], equal_nan=True
+        )
+
+    return sum((requests.map if requests else map)(differs, range(count)))

@@ -92,6 +92,12 @@ class StoreFolder:
         """Whether any patient has been converted."""
         return any(map(read_receipt, self.root.iterdir()))
 
+    def published_fields(self) -> list[str]:
+        """The fields of a whole store, and none of an unfinished one."""
+        with suppress(StoreError):
+            return open_store(LocalStorage(self.root)).catalog.settings.fields
+        return []
+
     def patient_folders(self, excluding: set[str]) -> list[str]:
         """The names of the folders that hold a converted patient."""
         names = {entry.name for entry in self.root.iterdir()} - excluding

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import threading
 
 import nibabel as nib
 import numpy as np
@@ -22,6 +23,8 @@ from PIL import Image
 from asyncslice.cli.montage import class_colour
 from asyncslice.cli.synthetic import CLASS_NAMES, write_cohort
 from asyncslice.conversion import convert
+from asyncslice.store.shard import ShardReader
+from asyncslice.store.storage import LocalStorage
 
 
 @pytest.fixture
@@ -225,3 +228,20 @@ def test_the_reference_has_every_option(name):
     options = set(re.findall(r"--[a-z-]+", command(name, "--help").out))
     assert "--help" in options
     assert options <= set(re.findall(r"--[a-z-]+", (CHECKOUT / "docs/cli.md").read_text()))
+
+
+@pytest.mark.parametrize("options", [[], ["--sources"]])
+def test_verify_overlaps_the_reads_of_a_slow_store(tmp_path, monkeypatch, options):
+    store = convert(save(tmp_path / "a.nii", noise((6, 5, 4))), tmp_path / "one").store
+    together, read = threading.Barrier(4, timeout=20), ShardReader.read
+
+    def read_together(*arguments):
+        together.wait()
+        return read(*arguments)
+
+    monkeypatch.setattr(LocalStorage, "latency_bound", True)
+    monkeypatch.setattr(ShardReader, "read", read_together)
+    assert "1 patient, 4 chunks" in command("verify", store, *options).out
+    monkeypatch.setattr(ShardReader, "read", read)
+    save(tmp_path / "a.nii", noise((6, 5, 4)) + np.int16([0, 1, 0, 1]))
+    assert "in 2 of its 4 axial slices" in command("verify", store, "--sources").err

@@ -170,6 +170,16 @@ def test_a_source_may_move_but_another_dataset_needs_overwrite(source, store, tm
     assert_holds_pairs(store, moved)
 
 
+def test_labels_that_left_the_source_stay_in_the_store(source, store):
+    before = snapshot(store)
+    shutil.rmtree(source / "labels")
+    with pytest.raises(ConversionError, match=r"has the field 'label'.*--overwrite"):
+        convert(source, store)
+    assert snapshot(store) == before
+    convert(source, store, overwrite=True)
+    assert catalog(store).settings.fields == ["image"]
+
+
 def test_a_store_inside_its_source_is_no_patient(source):
     convert(source, source / "store.zarr")
     assert convert(source, source / "store.zarr").unchanged == ["p0", "p1", "p2"]
@@ -235,6 +245,13 @@ def test_a_newer_format_is_left_alone(source, store):
 def test_a_url_is_not_taken_for_a_folder(source):
     with pytest.raises(UsageError, match="upload"):
         convert(source, "s3://bucket/store")
+
+
+def test_an_empty_path_is_not_the_current_folder_and_a_tilde_may_be_a_name(source, monkeypatch):
+    monkeypatch.chdir(source)
+    with pytest.raises(UsageError, match="is empty"):
+        convert("", "../store")
+    assert_holds_pairs(convert(".", "~new.zarr").store, source)
 
 
 def test_memory_follows_the_volume_and_not_the_cohort(tmp_path):
