@@ -60,7 +60,8 @@ def value_counts(voxels: Array) -> tuple[Array, Array]:
     bits = np.dtype(f"u{voxels.itemsize}")
     histogram = np.zeros(256**voxels.itemsize, np.int64)
     for block in _blocks(voxels.view(bits)):
-        np.add.at(histogram, *(_runs(block) or (block, 1)))
+        # Indices of any other type go through a slower, buffered cast.
+        np.add.at(histogram, *(_runs(block) or (block.astype(np.intp), 1)))
     present = np.flatnonzero(histogram)
     values = present.astype(bits).view(voxels.dtype)
     order = np.argsort(values)
