@@ -100,7 +100,8 @@ class SliceDataset:
         elif not isinstance(store, Source):
             raise UsageError(
                 f"Expected the path or URL of a store, not a {type(store).__name__}. For data that "
-                "your own code loads, use SliceDataset.from_function."
+                "your own code loads, use SliceDataset.from_function; in place of torch's Subset "
+                "and random_split, use dataset.select and dataset.split."
             )
         self.source = store
         self.index = make_index(store, slices, patients)
@@ -173,7 +174,7 @@ class SliceDataset:
         load: Load,
         slices: Slices,
         *,
-        labels: str | Iterable[str] = "label",
+        labels: str | Iterable[str] | None = None,
         **options: Unpack[SampleOptions],
     ) -> Self:
         """Slice the volumes that your own function loads.
@@ -182,10 +183,11 @@ class SliceDataset:
             load: A plain or `async def` function from a key of `slices` to a dict with a
                 (Z, H, W) or (C, Z, H, W) array per field.
             slices: By patient, the indices along Z, or their number to take all.
-            labels: The fields that are label maps.
+            labels: The fields that are label maps; by default "label", if there is one.
         """
         keys = list(slices) if isinstance(slices, Mapping) else []
-        return cls(FunctionSource(load, keys, names(labels)), slices=slices, **options)
+        source = FunctionSource(load, keys, None if labels is None else names(labels))
+        return cls(source, slices=slices, **options)
 
     @property
     def patients(self) -> list[str]:

@@ -13,12 +13,14 @@ TRIES_WITHOUT_SUSPECT = 6
 
 def blame(run: Run, status: list[int], loading: Stay | None, lost: list[Piece], death: str) -> bool:
     """Count the death against what the worker was doing. True if that is now given up."""
-    suspects: list[tuple[object, Stay | Piece]] = []
+    held = set(status[MAIN_THREAD:])
+    suspects: list[tuple[object, Stay | Piece]]
+    suspects = [(sample, piece) for piece in lost for sample in held & set(piece.samples)]
     if loading and status[LOADER_THREAD] != IDLE:
+        if suspects and not run.one_at_a_time:
+            run.one_at_a_time = True  # It was either of them. The next death will tell.
+            return False
         suspects = [(loading, loading)]
-    else:
-        held = set(status[MAIN_THREAD:])
-        suspects = [(sample, piece) for piece in lost for sample in held & set(piece.samples)]
     tries = TRIES if suspects else TRIES_WITHOUT_SUSPECT
     if not suspects and lost:
         suspects = [(lost[0].batch, lost[0])]

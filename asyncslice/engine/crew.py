@@ -6,7 +6,8 @@ from typing import Any
 
 from asyncslice.engine.links import Link, ProcessLink, ThreadLink
 from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Order, Setup, describe
-from asyncslice.engine.packing import Packed, dumps, pack
+from asyncslice.engine.packing import Packed, pack
+from asyncslice.engine.pickling import dump_setup
 from asyncslice.engine.segments import OwnedSegment
 from asyncslice.errors import UsageError
 
@@ -25,6 +26,7 @@ class Crew:
         on_death: Callable[[int, str], None],
     ) -> None:
         self.size = max(setup.workers, 1)
+        self.failed = False
         self.links: dict[int, Link] = {}
         self._hired_at = time.monotonic()
         self._setup = setup
@@ -92,7 +94,7 @@ class Crew:
 def _pack(setup: Setup) -> tuple[OwnedSegment, Packed]:
     segment = OwnedSegment()
     try:
-        return segment, pack(setup, segment)
+        return segment, pack(setup, dump_setup, segment)
     except Exception as error:
         segment.close()
         arguments = {
@@ -106,13 +108,13 @@ def _pack(setup: Setup) -> tuple[OwnedSegment, Packed]:
             raise
         raise UsageError(
             f"Cannot send {culprit} to the workers: {error}. Open files, locks and connections "
-            "inside the function, on its first call, or use num_workers=0."
+            "inside the function, on its first call."
         ) from error
 
 
 def _pickles(value: Any) -> bool:
     try:
-        dumps(value)
+        dump_setup(value)
     except Exception:
         return False
     return True

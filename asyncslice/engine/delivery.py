@@ -1,6 +1,7 @@
 """The last steps of a batch: from a filled buffer into the caller's mailbox."""
 
 import asyncio
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 from asyncslice.engine import rows
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import Setup, describe
-from asyncslice.engine.packing import Packed, unpack
+from asyncslice.engine.packing import Packed
 from asyncslice.engine.pool import BufferPool
 from asyncslice.engine.work import Batch
 from asyncslice.geometry import Array
@@ -54,7 +55,7 @@ class Delivery:
 
         first = batch.results[0][1]
         if isinstance(first, Packed):
-            return unpack(first, fetch(first.size))
+            return pickle.loads(first.pickled, buffers=first.buffers(fetch(first.size)))
         return rows.assemble(batch.results, name, fetch, self.tensors, setup.batched)
 
 

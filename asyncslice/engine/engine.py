@@ -16,6 +16,8 @@ from asyncslice.engine.scheduler import Scheduler
 from asyncslice.engine.work import Request, Run
 from asyncslice.errors import AsyncSliceError, WorkerError
 
+_CLOSE_SECONDS = 10
+
 
 class Engine:
     """Any thread may call it, and only `close` blocks.
@@ -52,7 +54,8 @@ class Engine:
 
     @property
     def alive(self) -> bool:
-        return self._error is None and not self.inherited
+        """Whether it can serve another pass."""
+        return not (self._error or self.inherited or self._scheduler.crew.failed)
 
     def post(self, run: Run, requests: list[Request], allowed: int) -> None:
         """See `Scheduler.post`."""
@@ -94,7 +97,8 @@ class Engine:
         """Shut down, and return when the workers are gone."""
         self.stop()
         if not self.inherited and threading.current_thread() is not self._thread:
-            self._thread.join()
+            # Bounded, since a signal handler may call this while its thread holds a lock of ours.
+            self._thread.join(_CLOSE_SECONDS)
 
     def _call(self, method: Callable[..., None], *arguments: Any) -> None:
         def call() -> None:

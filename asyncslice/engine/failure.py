@@ -5,8 +5,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
+from asyncslice.engine.pickling import dump_result
 from asyncslice.errors import AsyncSliceError, WorkerError
 
 # Raised in the caller, these would end its loop without a word.
@@ -82,7 +81,7 @@ def _text(error: Exception) -> str:
 
 def _dumps(value: Any) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        return dump_result(value)
     except Exception:
         return b""
 

@@ -14,7 +14,16 @@ from typing import Any
 import numpy as np
 
 from asyncslice.engine import forks, seeding
-from asyncslice.engine.messages import FIRST_READER, IDLE, Answer, Frames, Order, Setup, frame
+from asyncslice.engine.messages import (
+    FIRST_READER,
+    IDLE,
+    Answer,
+    Cancel,
+    Frames,
+    Order,
+    Setup,
+    frame,
+)
 from asyncslice.engine.packing import Packed
 from asyncslice.engine.segments import OwnedSegment, SegmentName
 from asyncslice.engine.worker import process
@@ -180,10 +189,10 @@ class ThreadLink(Link):
         self._thread.start()
 
     def send(self, order: Order) -> None:
-        self._channel.orders.put(order)
+        self._channel.put(order)
 
     def stop(self) -> None:
-        self._channel.orders.put(None)
+        self._channel.put(None)
 
     def join(self) -> None:
         self._thread.join(_EXIT_SECONDS)
@@ -195,17 +204,27 @@ class _QueueChannel:
     def __init__(
         self, loop: asyncio.AbstractEventLoop, on_answer: Callable[[int, Answer], None]
     ) -> None:
-        self.orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._cancels_put = self._cancels_received = 0
         self._loop = loop
         self._on_answer = on_answer
+
+    def put(self, order: Order | None) -> None:
+        """None ends the worker."""
+        self._cancels_put += isinstance(order, Cancel | None)
+        self._orders.put(order)
 
     def receive(self, block: bool) -> list[Order]:
         orders: list[Order] = []
         with suppress(Empty):
-            while (order := self.orders.get(block and not orders)) is not None:
+            while (order := self._orders.get(block and not orders)) is not None:
+                self._cancels_received += isinstance(order, Cancel)
                 orders.append(order)
             raise EOFError
         return orders
+
+    def is_cancelled(self) -> bool:
+        return self._cancels_put > self._cancels_received
 
     def send(self, answer: Answer) -> None:
         with suppress(RuntimeError):  # The loop is closed.

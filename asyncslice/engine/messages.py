@@ -73,7 +73,9 @@ class Cancel(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The worker has started and imported what it needs."""
+    """The worker has started and imported what it needs; or it has failed to, or to initialise."""
+
+    failed: bool = False
 
 
 class Done(NamedTuple):

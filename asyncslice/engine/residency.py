@@ -61,12 +61,12 @@ class Residency:
         stay.rows += rows
         return stay
 
-    def admit(self, started: int) -> Stay | None:
-        """The next stay to load, if there is room now. Batches below `started` are in flight."""
+    def admit(self, started: int, workers: list[int]) -> Stay | None:
+        """The next stay for one of `workers`, if there is room. Batches below `started` are due."""
         while self._waiting and (self._waiting[0].failure or not self._waiting[0].rows):
             self._waiting.popleft()
         # Only a worker that is not loading gets one, which balances by the time that loads take.
-        work = {worker: 0 for worker in range(self._workers) if worker not in self.loading}
+        work = {worker: 0 for worker in workers if worker not in self.loading}
         if not (self._waiting and work) or len(self._resident) >= self._capacity + self._workers:
             return None
         ahead = sum(stay.batch >= started for stay in self._resident.values())

@@ -21,6 +21,7 @@ Path = tuple[Any, ...]
 # Path, NumPy's type, torch's type where that differs, and shape. A value that is no array has None.
 Column = tuple[Path, str | None, str | None, tuple[int, ...]]
 Layout = tuple[Column, ...]
+_NUMBERS = (int, float, np.number, np.bool)
 
 
 class Rows(NamedTuple):
@@ -57,7 +58,7 @@ def take_apart(sample: Any) -> tuple[Layout, Any, dict[Path, Any]]:
         torch_dtype = None
         if is_tensor(leaf):
             leaf, torch_dtype = to_array(leaf)
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             columns.append((path, "=" + leaf.dtype.str[1:], torch_dtype, leaf.shape))
         else:
             columns.append((path, None, None, ()))
@@ -124,9 +125,11 @@ def assemble(
     def leaf(path: Path, _: None) -> Any:
         if path in arrays:
             array = arrays[path] if batched else arrays[path][0, ...]
+        elif not batched and isinstance(values[path][0], np.number | np.bool):
+            array = np.array(values[path][0])
         elif not batched:
             return values[path][0]
-        elif all(isinstance(value, int | float) for value in values[path]):
+        elif all(isinstance(value, _NUMBERS) for value in values[path]):
             array = np.array(values[path])
         else:
             return values[path]

@@ -129,7 +129,8 @@ class Scheduler:
                 ready.setdefault((piece.batch, worker), []).append(piece)
         for (_, worker), pieces in ready.items():
             self._send(worker, pieces)
-        while run.residency and (stay := run.residency.admit(run.started)):
+        free = [n for n, rows in enumerate(self._rows_to_do) if not (rows and run.one_at_a_time)]
+        while run.residency and (stay := run.residency.admit(run.started, free)):
             assert stay.worker is not None
             self.crew.send(stay.worker, Load(stay.id, stay.sample))
 
@@ -170,6 +171,7 @@ class Scheduler:
                 self._run.residency.dropped(answer.stay)
         elif worker in self.crew.links:
             self.crew.links[worker].ready = True
+            self.crew.failed |= answer.failed
         self._pump()
 
     def _on_loaded(self, worker: int, answer: Loaded) -> None:

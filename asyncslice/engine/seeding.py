@@ -44,6 +44,12 @@ def borrowed_globals() -> Iterator[None]:
                 generator.set_state(torch)
 
 
+def wait_for_borrower(seconds: float) -> None:
+    """Return when the caller has its generators back, or after `seconds`."""
+    if (lock := _lock).acquire(timeout=seconds):
+        lock.release()
+
+
 def forget_borrower() -> None:
     """Stop waiting for a thread that is stuck, or that a fork has left behind."""
     global _lock

@@ -1,34 +1,49 @@
 """What a transform holds, however it is wrapped in lambdas, partials and objects."""
 
 import functools
+import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 # Their code is not followed, but what their objects hold is.
-_LIBRARIES = {*sys.stdlib_module_names, "asyncslice", "monai", "numpy", "scipy", "skimage", "torch"}
+_LIBRARIES = {"albumentations", "asyncslice", "monai", "numpy", "scipy", "skimage", "torch"}
+_LIBRARIES |= sys.stdlib_module_names
 _PLAIN = (str, bytes, int, float, type(None), types.ModuleType)
 _MOST_OBJECTS = 5000
 _LONGEST_CONTAINER = 256
 
 
-def own_generators(transforms: Iterable[Any]) -> list[Any]:
-    """The objects with a generator of their own, which global seeds miss: MONAI's transforms."""
-    found = [one for one in _reachable(transforms) if hasattr(type(one), "set_random_state")]
-    # Each seeds those inside it, so seeding these as well would only cost time.
-    inner = {id(one) for outer in found for one in _composed(outer)}
-    return [one for one in found if id(one) not in inner]
+def own_generators(transforms: Iterable[Any]) -> list[Callable[[int], Any]]:
+    """How to seed each object with a generator of its own, which global seeds miss."""
+    found = [(one, seed) for one in _reachable(transforms) if (seed := _seeder(one))]
+    # A composition seeds those inside it, so seeding these as well would only cost time.
+    inner = {id(one) for outer, _ in found for one in _composed(outer)}
+    return [seed for one, seed in found if id(one) not in inner]
+
+
+def _seeder(one: Any) -> Callable[[int], Any] | None:
+    if not hasattr(type(one), "set_random_state"):
+        return None
+    libraries = set(map(_library, type(one).__mro__))
+    if "monai" in libraries:
+        return lambda seed: one.set_random_state(seed=seed)
+    if "albumentations" in libraries:
+        return lambda seed: one.set_random_state(np.random.default_rng(seed), random.Random(seed))
+    return None
 
 
 def asks_for_volumes(transforms: Iterable[Any]) -> bool:
-    """Whether the transforms' code mentions `.volume`. A wrong guess costs only speed."""
-    return any(
-        "volume" in _names(one.__code__)
-        for one in _reachable(transforms)
-        if isinstance(one, types.FunctionType) and _is_users(one)
-    )
+    """Whether their code has `get_sample_info` and `.volume`. A wrong guess costs only speed."""
+    functions = [one for one in _reachable(transforms) if type(one) is types.FunctionType]
+    words = {one.__name__ for one in functions}
+    words = words.union(*(_names(one.__code__) for one in functions if _is_users(one)))
+    return {"get_sample_info", "volume"} <= words
 
 
 def _composed(transform: Any) -> Iterable[Any]:
@@ -44,7 +59,8 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
         if id(one) not in seen and not issubclass(type(one), _PLAIN):
             seen[id(one)] = one
             yield one
-            queue.extend(_held(one))
+            with suppress(Exception):  # Proxies and lazy objects may object to being looked at.
+                queue.extend(_held(one))
 
 
 def _held(one: Any) -> Iterable[Any]:
@@ -64,8 +80,18 @@ def _held(one: Any) -> Iterable[Any]:
 
 
 def _members(one: Any) -> list[Any]:
-    # By name, because pickling may change the order, and each generator's seed follows from it.
-    members = getattr(one, "__dict__", {})
+    """By name, because pickling may change the order, and each generator's seed follows from it."""
+    if issubclass(type(one), type):
+        members = dict(vars(one))
+    else:  # The plain state, slots included, without running any of the object's own code.
+        members = {}
+        with suppress(AttributeError):
+            members |= object.__getattribute__(one, "__dict__")
+        for cls in filter(_is_users, type(one).__mro__):
+            for name, slot in vars(cls).items():
+                if type(slot) is types.MemberDescriptorType:
+                    with suppress(AttributeError):
+                        members[name] = slot.__get__(one)
     return [members[name] for name in sorted(members, key=str)]
 
 
@@ -89,4 +115,8 @@ def _names(code: types.CodeType) -> set[str]:
 
 
 def _is_users(one: Any) -> bool:
-    return str(one.__module__).split(".")[0] not in _LIBRARIES
+    return _library(one) not in _LIBRARIES
+
+
+def _library(one: Any) -> str:
+    return str(one.__module__).split(".")[0]

@@ -11,6 +11,18 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor that an array describes in full."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout == torch.strided
+        and not (value.requires_grad or value.is_quantized or value.__dict__)
+    )
+
+
 def to_array(tensor: Any) -> tuple[Array, str | None]:
     """A tensor's values, and torch's name of their type if NumPy has none, as for bfloat16."""
     import torch

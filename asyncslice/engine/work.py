@@ -26,6 +26,7 @@ class Run:
         upcoming: The batches that are known but not yet in flight.
         started: How many have been put in flight.
         strikes: For each suspect, how many workers died on it.
+        one_at_a_time: A worker does not load and serve at once, so that a death has one suspect.
     """
 
     seed: int
@@ -35,6 +36,7 @@ class Run:
     upcoming: "deque[Batch]" = field(default_factory=deque)
     started: int = 0
     strikes: Counter[Any] = field(default_factory=Counter)
+    one_at_a_time: bool = False
 
 
 @dataclass(eq=False)
@@ -77,7 +79,11 @@ class Piece:
         """Who can take it now; nobody while its volume is not loaded."""
         if self.stay is None:
             return self.worker
-        return self.stay.worker if self.stay.loaded else None
+        run = self.batch.run
+        held_back = (
+            run.one_at_a_time and run.residency and self.stay.worker in run.residency.loading
+        )
+        return self.stay.worker if self.stay.loaded and not held_back else None
 
 
 def rows_by_patient(patients: list[int]) -> dict[int, list[int]]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
 
+from asyncslice.engine.seeding import wait_for_borrower
 from asyncslice.errors import AsyncSliceError
 from asyncslice.loader.passes import Pass
 
@@ -50,6 +51,7 @@ class BatchIterator(_Iterator):
         except KeyboardInterrupt:  # It may have struck between any two lines of the pass.
             if self._pass:
                 self._pass.abandon(AsyncSliceError("This iterator has ended, because of Ctrl-C."))
+            wait_for_borrower(2)  # Or a transform still running would undo the user's next seed.
             raise
         finally:
             self._seconds["wait_seconds"] += time.perf_counter() - started

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from asyncslice.checks import whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.engine.messages import Setup
+from asyncslice.errors import UsageError
 from asyncslice.loader import cores, options
 from asyncslice.loader.iterators import AsyncBatchIterator, BatchIterator
 from asyncslice.loader.order import Order
@@ -15,6 +16,9 @@ from asyncslice.loader.passes import Pass
 from asyncslice.loader.runtime import Runtime, Settings
 from asyncslice.loader.state import load_state, save_state
 from asyncslice.store.store import Location
+
+_FIXED = {"dataset", "sampler", "batch_sampler", "batch_size", "drop_last"}
+_FIXED |= {"pin_memory", "prefetch_factor", "timeout"}
 
 
 class AsyncSliceLoader:
@@ -104,15 +108,22 @@ class AsyncSliceLoader:
         if not isinstance(dataset_or_store, SliceDataset):
             dataset_or_store = SliceDataset(dataset_or_store)
         self.dataset = dataset_or_store
-        chosen = options.choose_sampler(self.dataset, shuffle, window, sampler, batch_sampler)
-        seed = options.find_seed(seed, generator)
-        self._order = Order(chosen, size, self.drop_last, seed, rank, world_size, bool(even_ranks))
+        sharing = options.find_seed(seed, generator), rank, world_size, bool(even_ranks)
+        chosen = options.choose_sampler(
+            self.dataset, shuffle, window, sampler, batch_sampler, sharing
+        )
+        self._order = Order(chosen, size, self.drop_last, *sharing)
         # Frameworks name the epoch on `sampler` and on `batch_sampler.sampler`; one is always ours.
         self.sampler: Any = chosen if sampler is None else sampler
         self.batch_sampler: Any = batch_sampler
         if self.batch_size is not None:
             self.batch_sampler = options.Batches(chosen, size, self.drop_last)
         self._runtime = Runtime()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and hasattr(self, "_runtime"):
+            raise UsageError(f"{name} cannot be changed once the loader is made. Make a new one.")
+        super().__setattr__(name, value)
 
     def __iter__(self) -> BatchIterator:
         """A pass. Its first batch ends any earlier pass, whose iterator then raises."""

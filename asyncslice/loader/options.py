@@ -15,6 +15,9 @@ from asyncslice.loader.user_sampler import UserSampler
 from asyncslice.sampling.base import PlannedSampler
 from asyncslice.sampling.shuffles import ExactShuffle, Unshuffled, WindowShuffle
 
+# The seed, rank, world size and even_ranks.
+Sharing = tuple[int | None, int | None, int | None, bool]
+
 
 def check_exclusions(
     batch_size: int | None, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: bool
@@ -35,7 +38,12 @@ def check_exclusions(
 
 
 def choose_sampler(
-    dataset: SliceDataset, shuffle: Any, window: int, sampler: Any, batch_sampler: Any
+    dataset: SliceDataset,
+    shuffle: Any,
+    window: int,
+    sampler: Any,
+    batch_sampler: Any,
+    sharing: Sharing,
 ) -> PlannedSampler | UserSampler:
     """What decides the order."""
     batched = batch_sampler is not None
@@ -55,10 +63,10 @@ def choose_sampler(
     if shuffle not in (None, False, True, "exact", "window"):
         raise UsageError(f'shuffle must be False, True, "exact" or "window", not {shuffle!r}.')
     if not shuffle:
-        return Unshuffled(dataset)
+        return Unshuffled(dataset, *sharing)
     if shuffle == "window" or (shuffle != "exact" and dataset.source.loads_volumes):
-        return WindowShuffle(dataset, window)
-    return ExactShuffle(dataset)
+        return WindowShuffle(dataset, window, *sharing)
+    return ExactShuffle(dataset, *sharing)
 
 
 def _same_slices(one: SliceDataset, other: SliceDataset) -> bool:

@@ -93,10 +93,13 @@ class Order:
     def restore(self, seed: int, progress: Progress) -> None:
         """Have the next pass start at `progress`, unless another epoch is named first."""
         if isinstance(self.sampler, UserSampler):
-            self.sampler.restore(progress.checkpoint)
+            # A place in mid-epoch waits for `begin`, since another epoch may be named first.
+            between_passes = not progress.position or progress.checkpoint["finished"]
+            self.sampler.restore(progress.checkpoint, own_state=between_passes)
         self._seed = seed
         self._progress = progress
         self.sampler.epoch = progress.epoch
+        self.sampler.named = False
 
     def begin(self) -> tuple[Epoch, Progress, Iterator[Draw]]:
         """A pass. Until its first `advance` it has changed nothing."""
@@ -123,11 +126,14 @@ class Order:
 
     def _upcoming(self) -> Progress:
         progress, epoch = self._progress, self.sampler.epoch
+        if isinstance(self.sampler, UserSampler) and not self.sampler.named:
+            own_epoch = self.sampler.own_epoch()
+            if own_epoch is not None and own_epoch != (
+                progress.checkpoint["epoch"] if progress else 0
+            ):
+                return Progress(own_epoch, 0, self.checkpoint())  # Named on the sampler itself.
         if progress and progress.pending and progress.epoch == epoch:
-            own_epoch = self.sampler.own_epoch() if isinstance(self.sampler, UserSampler) else None
-            if own_epoch == progress.checkpoint["epoch"]:
-                return progress
-            epoch += progress.position > 0  # The user has moved the sampler on by hand.
+            return progress
         return Progress(epoch, 0, self.checkpoint())
 
     def _draws(self, epoch: Epoch, position: int, start: Checkpoint) -> Iterator[Draw]:

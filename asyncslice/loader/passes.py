@@ -166,8 +166,9 @@ class Pass:
         progress.checkpoint = draw.checkpoint
         if last and self.runs_user_code:
             # The sampler may have wound itself back on running out, so it is saved as it is now.
-            now = {**self._order.checkpoint(), "epoch": draw.checkpoint["epoch"]}
-            progress.checkpoint = {**now, "finished": True}
+            now = self._order.checkpoint()
+            epochs = {"epoch": draw.checkpoint["epoch"], "next_epoch": now["epoch"]}
+            progress.checkpoint = {**now, **epochs, "finished": True}
 
     def _move(self, number: int, batch: Any, mover: "Mover") -> Any:
         moving, self._moving = self._moving, None

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ class Runtime:
         self._stop_when_dropped: weakref.finalize[..., Runtime] | None = None
         self._pass: Pass | None = None
         self._volumes_asked = False
-        self._locks = {os.getpid(): threading.Lock()}
+        self._locks = {os.getpid(): threading.RLock()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runtime, ()
@@ -61,9 +62,11 @@ class Runtime:
             self.end_pass("a newer one of the same loader began")
             if settings.tensors:
                 importlib.import_module("torch")
-            engine = self._engine
-            if not (engine and engine.alive and settings.persistent):
-                engine = self._restart(make_setup(), settings)
+            engine, setup = self._engine, make_setup()
+            if not (engine and engine.alive and settings.persistent and _same_hooks(engine, setup)):
+                engine = self._restart(setup, settings)
+            if self.closed:  # By a signal handler, on this very thread.
+                engine.close()
             self._pass = Pass(engine, order, self.counts, self._pacing(engine, settings))
             return self._pass
 
@@ -82,9 +85,9 @@ class Runtime:
             if self._engine:
                 self._engine.close()
 
-    def _lock(self) -> threading.Lock:
+    def _lock(self) -> AbstractContextManager[bool]:
         """One per process, since a fork may copy a lock that another thread holds."""
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _restart(self, setup: Setup, settings: Settings) -> Engine:
         if self._engine and self._stop_when_dropped:
@@ -127,3 +130,8 @@ class Runtime:
             horizon,
             mover,
         )
+
+
+def _same_hooks(engine: Engine, setup: Setup) -> bool:
+    running = engine.setup
+    return running.collate_fn is setup.collate_fn and running.worker_init_fn is setup.worker_init_fn

@@ -21,7 +21,9 @@ Checkpoint = dict[str, Any]
 
 
 def blank_checkpoint() -> Checkpoint:
-    return {"epoch": None, "state": None, "generator": None, "checksum": None, "finished": False}
+    """`epoch` is the sampler's own when the pass began, and `next_epoch` when it had finished."""
+    unknown = dict.fromkeys(("epoch", "next_epoch", "state", "generator", "checksum"))
+    return {**unknown, "finished": False}
 
 
 class UserSampler(EpochCounter):
@@ -31,6 +33,7 @@ class UserSampler(EpochCounter):
         self.batched = batched
         self._sampler: Any = sampler
         self._samples = samples
+        self._restored = False
         self._name = "batch_sampler" if batched else "sampler"
         if not (isinstance(sampler, Iterable) or hasattr(sampler, "__getitem__")):
             raise UsageError(f"{self._name} must be iterable, not a {type(sampler).__name__}.")
@@ -64,10 +67,10 @@ class UserSampler(EpochCounter):
             found["generator"] = base64.b64encode(packed).decode()
         return found
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        if checkpoint["epoch"] not in (None, self.own_epoch()):
-            self._pass_on(checkpoint["epoch"])
-        if self._stateful and checkpoint["state"] is not None:
+    def restore(self, checkpoint: Checkpoint, own_state: bool = True) -> None:
+        self._move_to(checkpoint["epoch"])
+        if own_state and self._stateful and checkpoint["state"] is not None:
+            self._restored = True
             self._sampler.load_state_dict(copy.deepcopy(checkpoint["state"]))
         generator = self._generator()
         if generator is not None and checkpoint["generator"]:
@@ -80,16 +83,23 @@ class UserSampler(EpochCounter):
     ) -> Iterator[tuple[Indices, Checkpoint]]:
         """After the first `done` items: the indices of `size` at a time, and a checkpoint."""
         if start["finished"]:
+            self._move_to(start["next_epoch"])
             return
+        # Ranks draw apart, unless the sampler shares out one order that all must agree on.
+        shares_out = any(self._part(name) is not None for name in ("rank", "process_index"))
+        stream = 0 if shares_out else epoch.ranks.rank
         alone = epoch.ranks.world_size == 1
         drawn, checksum = (done if self._stateful else 0), 0
-        items = _lazily(self._sampler)
+        # Restored between passes, some samplers take themselves to be at the end of the last one.
+        tries = 2 if self._restored and not done else 1
+        self._restored = False
+        items = _lazily(self._sampler, tries)
         while True:
             skipping = drawn < done
             # torch's random samplers draw from the global generators. Seeded here, they repeat
             # after a resume, and the caller's own draws are not disturbed.
             with borrowed_globals():
-                seed_globals(digest(epoch.seed, epoch.number, "sampler", epoch.ranks.rank, drawn))
+                seed_globals(digest(epoch.seed, epoch.number, "sampler", stream, drawn))
                 taken = list(itertools.islice(items, min(size, done - drawn) if skipping else size))
             if not taken:
                 return
@@ -123,6 +133,10 @@ class UserSampler(EpochCounter):
         is_torchs = isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ()))
         return generator if is_torchs and not self._stateful else None
 
+    def _move_to(self, epoch: int | None) -> None:
+        if epoch is not None and epoch != self.own_epoch():
+            self._pass_on(epoch)
+
     def _pass_on(self, epoch: int) -> None:
         if (part := self._part("set_epoch")) is not None:
             part.set_epoch(epoch)
@@ -133,6 +147,12 @@ class UserSampler(EpochCounter):
         return next((part for part in parts if hasattr(part, attribute)), None)
 
 
-def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
-    """Many samplers shuffle in `__iter__`, which must wait until the generators are seeded."""
-    yield from sampler
+def _lazily(sampler: Iterable[Any], tries: int = 1) -> Iterator[Any]:
+    """The first pass that is not empty. It begins only when the generators have been seeded."""
+    for _ in range(tries):
+        empty = True
+        for item in sampler:  # `yield from` would close a user's generator along with the pass.
+            empty = False
+            yield item
+        if not empty:
+            return

@@ -79,13 +79,16 @@ class PlannedSampler(EpochCounter, ABC):
     def _ranks(self) -> Ranks:
         return find_ranks(self.rank, self.world_size, self.even_ranks is not False)
 
+    def _epoch(self) -> Epoch:
+        ranks = self._ranks()
+        seed = default_seed(ranks.world_size) if self.seed is None else self.seed
+        return Epoch(seed, self.epoch, ranks)
+
     def __len__(self) -> int:
         return self._ranks().share_size(self.total())
 
     def __iter__(self) -> Iterator[Any]:
-        ranks = self._ranks()
-        seed = default_seed(ranks.world_size) if self.seed is None else self.seed
-        items = self.plan(Epoch(seed, self.epoch, ranks))
+        items = self.plan(self._epoch())
         self.epoch += 1
         for item in items:
             yield item.tolist()

@@ -1,5 +1,8 @@
 """The orders behind the loader's `shuffle`."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from asyncslice.dataset.dataset import SliceDataset
@@ -13,6 +16,11 @@ class Unshuffled(PlannedSampler):
 
     def plan(self, epoch: Epoch) -> Indices:
         return epoch.ranks.block(np.arange(self.total()))
+
+    def __iter__(self) -> Iterator[Any]:
+        """This is `loader.sampler`. Listing it shows the next epoch, and does not use it up."""
+        indices: list[int] = self.plan(self._epoch()).tolist()
+        return iter(indices)
 
     def total(self) -> int:
         return len(self.dataset)
@@ -39,8 +47,8 @@ class ExactShuffle(Unshuffled):
 class WindowShuffle(Unshuffled):
     """Slices mixed among `window` patients at a time."""
 
-    def __init__(self, dataset: SliceDataset, window: int) -> None:
-        super().__init__(dataset)
+    def __init__(self, dataset: SliceDataset, window: int, *sharing: Any) -> None:
+        super().__init__(dataset, *sharing)
         self.window = window
 
     def plan(self, epoch: Epoch) -> Indices:

@@ -25,14 +25,15 @@ class FunctionSource(Source):
 
     loads_volumes = True
 
-    def __init__(self, load: Load, keys: Sequence[Any], labels: tuple[str, ...]) -> None:
+    def __init__(self, load: Load, keys: Sequence[Any], labels: tuple[str, ...] | None) -> None:
         if not callable(load):
             raise UsageError(f"load must be a function of a patient, not {load!r}.")
         self.load = load
         self._keys = keys
         self.name = f"the function {getattr(load, '__name__', type(load).__name__)}"
         self.patients = [str(key) for key in keys]
-        self.labels = labels
+        self.labels = ("label",) if labels is None else labels
+        self._required = labels or ()
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
         loaded = self.load(self._keys[patient])
@@ -43,6 +44,8 @@ class FunctionSource(Source):
                 f"Expected a dict of arrays, such as {{'image': volume}}, but {where} is "
                 f"{'empty' if isinstance(volumes, Mapping) else 'a ' + type(volumes).__name__}."
             )
+        for name in self._required:
+            require_known("label field", name, volumes, where)
         stacks: dict[str, Stack] = {}
         for name in fields or volumes:
             require_known("field", name, volumes, where)
@@ -67,10 +70,16 @@ def _volume(value: Any, what: str) -> Array:
 def _wait_for(loading: Awaitable[Mapping[str, Any]]) -> Mapping[str, Any]:
     import asyncio
 
-    async def wait() -> Mapping[str, Any]:
-        return await loading
+    async def wait() -> Mapping[str, Any] | BaseException:
+        try:
+            return await loading
+        except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop for good.
+            return error
 
-    return asyncio.run_coroutine_threadsafe(wait(), _loop(os.getpid())).result()
+    outcome = asyncio.run_coroutine_threadsafe(wait(), _loop(os.getpid())).result()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 @cache

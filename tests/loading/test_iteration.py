@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import random
+import signal
 import threading
 import time
 
@@ -95,6 +96,48 @@ def test_close_from_another_thread_wakes_the_caller(dataset, delay):
     with pytest.raises(AsyncSliceError, match="closed"):
         list(loader)
     closer.join()
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_signals_in_the_callers_thread(store, tmp_path):
+    code = """
+        import random, signal, sys, time
+        from asyncslice import AsyncSliceError, AsyncSliceLoader, SliceDataset
+
+        slow = SliceDataset(sys.argv[1]).map(lambda sample: time.sleep(0.1) or sample)
+        loader = AsyncSliceLoader(slow, 26, num_workers=0, output="numpy")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        try:
+            list(loader)
+        except KeyboardInterrupt:
+            random.seed(5)
+            time.sleep(0.3)
+            print(random.random() == random.Random(5).random())
+
+        class Preempted(list):
+            def state_dict(self):  # The loader calls this as a pass begins.
+                signal.raise_signal(signal.SIGALRM)
+
+            load_state_dict = None
+
+        loader = AsyncSliceLoader(slow, sampler=Preempted([0]), num_workers=1, output="numpy")
+        signal.signal(signal.SIGALRM, lambda *_: loader.close())
+        try:
+            list(loader)
+        except AsyncSliceError as error:
+            print(error)
+    """
+    assert run_script(tmp_path, code, store) == "True\nThe loader was closed in mid-epoch.\n"
+
+
+def test_hooks_may_change_between_passes_but_other_options_not(dataset):
+    with make(dataset) as loader:
+        next(iter(loader))
+        loader.collate_fn = len
+        assert next(iter(loader)) == 3
+        with pytest.raises(UsageError, match="batch_size cannot be changed"):
+            loader.batch_size = 2
 
 
 @pytest.mark.parametrize("cycle", [False, True])

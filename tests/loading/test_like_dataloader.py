@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 from support import ids, wait_until
 
-from asyncslice import AsyncSliceLoader, AsyncSliceWarning, SliceDataset, UsageError
+from asyncslice import (
+    AsyncSliceLoader,
+    AsyncSliceWarning,
+    SliceDataset,
+    UsageError,
+    get_sample_info,
+)
 
 torch = pytest.importorskip("torch")
 data = torch.utils.data
@@ -132,6 +138,45 @@ def test_an_endless_sampler_is_drawn_only_a_little_ahead(dataset):
         assert not drawn
         assert len(list(itertools.islice(batches, 40))) == 40
         assert len(drawn) == 2 * (40 + 3 + 1)
+
+
+def test_a_generator_goes_on_after_a_break(dataset):
+    endless = (index % 26 for index in itertools.count())
+    with AsyncSliceLoader(dataset, 4, sampler=endless, num_workers=0) as loader:
+        assert [len(list(itertools.islice(loader, 5))) for _ in range(3)] == [5, 5, 5]
+
+
+def test_the_loaders_own_samplers_show_its_next_epoch(dataset):
+    with AsyncSliceLoader(dataset, 4, True, num_workers=0, seed=3, rank=1, world_size=2) as loader:
+        assert (len(loader.sampler), len(loader.batch_sampler)) == (13, 4)
+        shown = list(data.DataLoader(dataset, batch_sampler=loader.batch_sampler))
+        assert_same(list(loader), shown)
+
+
+def test_set_epoch_on_a_users_sampler_names_the_loaders_epoch(dataset):
+    epochs = dataset.map(lambda _: get_sample_info().epoch)
+    sampler = data.DistributedSampler(dataset, 2, 0)
+    with AsyncSliceLoader(epochs, sampler=sampler, num_workers=0) as loader:
+        assert [next(iter(loader)).item() for _ in range(2)] == [0, 1]
+        sampler.set_epoch(7)
+        assert [next(iter(loader)).item() for _ in range(2)] == [7, 8]
+
+
+def test_ranks_draw_apart_unless_the_sampler_shares_out_one_order(dataset):
+    class Sharing:
+        def __init__(self, rank):
+            self.rank = rank
+
+        def __iter__(self):
+            return iter(np.random.permutation(26)[self.rank :: 2])
+
+    def drawn(sampler, rank):
+        options = {"sampler": sampler, "num_workers": 0, "rank": rank, "world_size": 2}
+        with AsyncSliceLoader(dataset, 26, **options) as loader:
+            return ids(next(iter(loader)))
+
+    assert len({*drawn(Sharing(0), 0), *drawn(Sharing(1), 1)}) == 26
+    assert drawn(data.RandomSampler(dataset), 0) != drawn(data.RandomSampler(dataset), 1)
 
 
 def test_a_samplers_fault_comes_after_its_good_batches(dataset):

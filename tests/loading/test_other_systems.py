@@ -33,7 +33,7 @@ def test_without_memfd_and_pread(scans, tmp_path, compression):
             assert not hasattr(os, "pread")
             epoch = get_sample_info().epoch
             if epoch == 1 and not os.path.exists(flag):
-                os.mkdir(flag)
+                open(flag, "w").close()
                 os.kill(os.getpid(), signal.SIGTERM)
             return {**sample, "big": np.full(9000 * epoch, sample["slice"])}
 

@@ -40,6 +40,37 @@ class Counting:
         self.done, self.passes = state["done"], state["passes"]
 
 
+class SelfCounting:
+    """Moves on to its next epoch by itself."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(range(26), 26)
+        self.epoch += 1
+
+
+class Skipping:
+    """Like torchdata's: a loaded count is skipped once, even if that is the whole pass."""
+
+    yielded = skip = 0
+
+    def __iter__(self):
+        self.yielded, self.skip = self.skip, 0
+        for index in range(self.yielded, 26):
+            self.yielded += 1
+            yield index
+
+    def state_dict(self):
+        return {"yielded": self.yielded}
+
+    def load_state_dict(self, state):
+        self.skip = self.yielded = state["yielded"]
+
+
 def torch_sampler(name, *arguments, generator=False):
     torch = pytest.importorskip("torch")
     options = {"generator": torch.Generator().manual_seed(1)} if generator else {}
@@ -60,6 +91,8 @@ ORDERS = {
     "batches": lambda ds: {"batch_sampler": [[4, 2], [9], [1, 1, 7]]},
     "stateful": lambda ds: {"batch_size": 4, "sampler": Counting()},
     "stateful full": lambda ds: {"batch_size": 13, "sampler": Counting()},
+    "skipping": lambda ds: {"batch_size": 4, "sampler": Skipping()},
+    "self-counting": lambda ds: {"batch_size": 4, "sampler": SelfCounting()},
     "global random": lambda ds: {"batch_size": 4, "sampler": torch_sampler("RandomSampler", ds)},
     "generator": lambda ds: {
         "batch_size": 4,
@@ -201,6 +234,14 @@ def test_a_stateful_sampler_is_not_replayed(dataset):
         loader.load_state_dict(state_after(5, dataset, batch_size=4, sampler=Counting()))
         assert len(list(loader)) == 2
     assert sampler.draws == 6
+
+
+@pytest.mark.parametrize("steps", [2, 7])
+def test_naming_another_epoch_drops_a_samplers_own_place(dataset, steps):
+    with make(dataset, batch_size=4, sampler=Skipping()) as loader:
+        loader.load_state_dict(state_after(steps, dataset, batch_size=4, sampler=Skipping()))
+        loader.set_epoch(1)
+        assert len(list(loader)) == 7
 
 
 def test_a_sampler_that_does_not_repeat_is_reported(dataset):

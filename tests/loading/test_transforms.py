@@ -97,6 +97,8 @@ def test_monai_is_seeded_however_it_is_wrapped(dataset):
     inner = compose()
 
     class Augment:
+        __slots__ = ("steps",)
+
         def __init__(self):
             self.steps = {"all": functools.partial(compose(), lazy=False)}
 
@@ -105,6 +107,36 @@ def test_monai_is_seeded_however_it_is_wrapped(dataset):
 
     assert epochs(same.map(Augment()), num_workers=0) == [expected]
     assert epochs(same.map(lambda sample: inner(sample)), num_workers=2) == [expected]
+
+
+def test_albumentations_is_seeded_and_touchy_objects_are_left_alone(dataset):
+    class Compose:
+        """Has the seeding call of Albumentations 2."""
+
+        __module__ = "albumentations.core.composition"
+
+        def set_random_state(self, random_generator, py_random):
+            self.draw = lambda: random_generator.random() + py_random.random()
+
+    class Touchy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+        def set_random_state(self):
+            raise RuntimeError("not ours to call")
+
+    compose, touchy = Compose(), Touchy()
+    drawing = dataset.map(lambda _: {"draw": compose.draw(), "other": touchy is None})
+    (batches,) = epochs(drawing, num_workers=0)
+    assert epochs(drawing, num_workers=0) == [batches]
+    assert len({value for batch in batches for value in batch["draw"][1]}) == 26
+
+
+def test_numbers_of_mixed_kinds_are_collated(dataset):
+    mixed = dataset.map(lambda sample: {"weight": max(0, np.float32(sample["slice"] - 1.5))})
+    assert epochs(mixed, shuffle=False, num_workers=0)[0][0]["weight"][1] == [0, 0, 0.5, 1.5]
 
 
 def test_transforms_run_one_at_a_time_on_one_thread(dataset):
@@ -167,20 +199,42 @@ def test_sample_info_outside_the_loader(dataset):
     assert noisy[0] == first != second
 
 
-def test_a_scripts_own_classes_keep_their_identity(store, tmp_path):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_scripts_own_classes_come_back_untouched(store, tmp_path, workers):
     code = """
         import dataclasses, sys
         from asyncslice import AsyncSliceLoader, SliceDataset
 
+        gain = 2
+
         @dataclasses.dataclass
         class Note:
             number: int
+            limit = 1
+
+            def scaled(self):
+                return self.number * gain
+
+        class Refusal(Exception):
+            limit = 1
 
         def annotate(sample):
+            if sample["slice"] == 6:
+                raise Refusal
             print("in the worker")
             return Note(sample["slice"])
 
-        dataset = SliceDataset(sys.argv[1], slices={"a": [5]}, transform=annotate)
-        print(list(AsyncSliceLoader(dataset, num_workers=1, output="numpy")) == [[Note(5)]])
+        dataset = SliceDataset(sys.argv[1], slices={"a": [5, 6]}, transform=annotate)
+        for collate_fn in (None, list):
+            Note.limit = Refusal.limit = 1
+            options = {"num_workers": int(sys.argv[2]), "collate_fn": collate_fn}
+            batches = iter(AsyncSliceLoader(dataset, output="numpy", **options))
+            assert next(batches) == [Note(5)]
+            gain = Note.limit = Refusal.limit = gain + 1
+            try:
+                next(batches)
+            except Refusal:
+                print(Note(5).scaled(), Note.limit, Refusal.limit)
     """
-    assert run_script(tmp_path, code, store) == "in the worker\nTrue\n"
+    output = run_script(tmp_path, code, store, workers)
+    assert output == "in the worker\n15 3 3\nin the worker\n20 4 4\n"

@@ -196,6 +196,12 @@ def test_what_a_function_returns_is_checked(loaded, message):
         list(loader)
 
 
+def test_a_misspelt_label_field_is_not_taken_for_an_image():
+    load = lambda _: {"mask": np.ones((1, 2, 2))}  # noqa: E731
+    with pytest.raises(UsageError, match="Did you mean 'mask'"):
+        SliceDataset.from_function(load, {"p": 1}, labels="masks")[0]
+
+
 def test_features_that_need_the_catalog_say_so(log, scans):
     with pytest.raises(UsageError, match="asyncslice-convert"):
         SliceDataset.from_nifti(scans).filter(lambda record: record.foreground)

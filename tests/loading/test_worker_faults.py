@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import frozen, script, wait_until
+from support import frozen, run_script, script, wait_until
 
 from asyncslice import (
     AsyncSliceLoader,
@@ -134,6 +134,44 @@ def test_what_cannot_be_pickled_is_named(dataset):
         list(loader)
 
 
+def test_a_scripts_unpicklable_global_is_named(store, tmp_path):
+    code = """
+        import sys, threading
+        from asyncslice import AsyncSliceLoader, SliceDataset, UsageError
+
+        lock = threading.Lock()
+
+        def transform(sample):
+            with lock:
+                return sample
+
+        try:
+            list(AsyncSliceLoader(SliceDataset(sys.argv[1]).map(transform), output="numpy"))
+        except UsageError as error:
+            print(error)
+    """
+    assert run_script(tmp_path, code, store).startswith("Cannot send the dataset's transform")
+
+
+def test_a_failed_start_is_tried_again_by_the_next_pass(dataset, tmp_path):
+    with make(dataset, worker_init_fn=lambda _: (tmp_path / "needed").stat()) as loader:
+        with pytest.raises(FileNotFoundError):
+            list(loader)
+        (tmp_path / "needed").touch()
+        assert len(list(loader)) == 7
+
+
+def test_an_async_function_that_exits_is_reported():
+    async def load(patient):
+        sys.exit("gave up")
+
+    with (
+        make(SliceDataset.from_function(load, {"p": 1}), num_workers=0) as loader,
+        pytest.raises(WorkerError, match="gave up"),
+    ):
+        list(loader)
+
+
 def crashes():
     def segfault():
         import resource
@@ -236,6 +274,23 @@ def test_a_load_that_keeps_killing_workers_is_named_at_its_batch(tmp_path):
         assert [batch["patient"][0] for batch in itertools.islice(batches, 4)] == list("aabb")
         with pytest.raises(WorkerError, match="SIGKILL while loading patient 'c'"):
             next(batches)
+
+
+def test_a_load_is_not_blamed_for_a_transforms_crash():
+    def crash_on_b(sample):
+        time.sleep(0.02)
+        return os._exit(1) if (sample["patient"], sample["slice"]) == ("b", 7) else sample
+
+    dataset = from_function(lambda: time.sleep(0.5)).map(crash_on_b)
+    with (
+        make(dataset, batch_size=8, num_workers=1) as loader,
+        pytest.warns(AsyncSliceWarning, match="replaced"),
+    ):
+        batches = iter(loader)
+        next(batches)
+        with pytest.raises(WorkerError, match="patient 'b', slice 7"):
+            next(batches)
+        assert [batch["patient"][0] for batch in batches] == list("cde")
 
 
 def test_workers_that_never_start_are_given_up(dataset):

@@ -1,7 +1,8 @@
 """One task, from reading to its answer."""
 
 import pickle
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from asyncslice.dataset.reading import OpenPatients, Volumes
 from asyncslice.engine import rows
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Setup, Task, describe
-from asyncslice.engine.packing import Packed, dumps, pack
+from asyncslice.engine.packing import Packed, pack
+from asyncslice.engine.pickling import dump_result, dump_values
 from asyncslice.engine.segments import Segment, SegmentName
 from asyncslice.engine.worker.readers import Readers, SampleError, stop
 from asyncslice.engine.worker.user_code import UserCode
@@ -27,6 +29,7 @@ class Workshop:
     readers: Readers
     user_code: UserCode
     patients: OpenPatients
+    is_cancelled: Callable[[], bool]
     stays: dict[int, Volumes] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
 
@@ -111,7 +114,7 @@ class Job:
         values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
         for name in attributes:
             values[name,] = [one.attributes[name] for one in patients]
-        self._result = rows.Rows(size, dumps((layout, skeleton, values)))
+        self._result = rows.Rows(size, dump_values((layout, skeleton, values)))
         return [
             {path[0]: column[row] for path, column in columns.items()} for row in self.task.rows
         ]
@@ -130,13 +133,14 @@ class Job:
                 else:
                     values.setdefault(path, []).append(leaf)
         self._shop.status[MAIN_THREAD] = IDLE
-        return rows.Rows(size, dumps((layout, skeleton, values)))
+        return rows.Rows(size, dump_values((layout, skeleton, values)))
 
     def _collate(self) -> Packed | bytes:
         task, shop = self.task, self._shop
         if len(task.rows) < task.size:
-            return dumps(self._all_samples())
-        return pack(shop.user_code.collate(task, self._all_samples), shop.segment(task.segment))
+            return dump_values(self._all_samples())
+        batch = shop.user_code.collate(task, self._all_samples)
+        return pack(batch, dump_result, shop.segment(task.segment))
 
     def _all_samples(self) -> list[Any]:
         if self.task.loose is None:
@@ -149,6 +153,8 @@ class Job:
         return [by_row[row] for row in self.task.rows]
 
     def _sample(self, place: int) -> Any:
+        if self._shop.is_cancelled():
+            raise CancelledError
         if not self._dataset.transforms:
             return self._read(place)
         read, volume = partial(self._read, place), partial(self._volume, place)

@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from asyncslice.engine import forks
 from asyncslice.engine.messages import Answer, Frames, Order, Setup, frame
-from asyncslice.engine.packing import Packed, unpack
+from asyncslice.engine.packing import Packed
+from asyncslice.engine.pickling import load_setup
 from asyncslice.engine.segments import Segment, SegmentName
 from asyncslice.engine.worker.serve import serve
 
@@ -33,6 +34,9 @@ class _SocketChannel:
         if not count:
             raise EOFError
         return self._frames.received(count)
+
+    def is_cancelled(self) -> bool:
+        return False  # Finishing one needless task costs less than looking after each sample.
 
     def send(self, answer: Answer) -> None:
         data = frame(answer)
@@ -60,7 +64,8 @@ def main(
     def get_setup() -> Setup:
         # The index and the catalog stay in shared pages, so a worker's own memory does not grow.
         name, packed = setup
-        unpacked: Setup = unpack(packed, Segment(name).private_view(packed.size))
+        memory = Segment(name).private_view(packed.size)
+        unpacked: Setup = load_setup(packed.pickled, packed.buffers(memory))
         return unpacked
 
     try:

@@ -33,6 +33,9 @@ class Channel(Protocol):
     def receive(self, block: bool) -> list[Order]:
         """The orders that have arrived. Raises EOFError when the scheduler is gone."""
 
+    def is_cancelled(self) -> bool:
+        """Whether the task in hand is known to be needless."""
+
     def send(self, answer: Answer) -> None:
         """Any thread may call it."""
 
@@ -58,6 +61,7 @@ def serve(
 
 
 def _refuse_all(channel: Channel, failure: Failure) -> None:
+    channel.send(Ready(failed=True))
     while True:
         for order in channel.receive(block=True):
             if isinstance(order, Task):
@@ -75,7 +79,7 @@ class _Worker:
         source = setup.dataset.source
         readers = Readers(setup.threads, source.latency_bound, status)
         patients = OpenPatients(source, setup.dataset.recipe)
-        self._shop = Workshop(setup, status, readers, user_code, patients)
+        self._shop = Workshop(setup, status, readers, user_code, patients, channel.is_cancelled)
         self._channel = channel
         self._jobs: list[tuple[int, int, Job]] = []
         self._loads: SimpleQueue[tuple[Load, dict[int, Volumes]] | None] = SimpleQueue()

@@ -1,6 +1,5 @@
 """Calling the user's transforms and hooks, each with its own seeds."""
 
-import struct
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -49,9 +48,8 @@ class UserCode:
         def attempt() -> Any:
             sample = read()
             seed_globals(key)
-            for place, owner in enumerate(self._generators):
-                (seed,) = struct.unpack_from("<I", digest(key.hex(), place))
-                owner.set_random_state(seed=seed)
+            for place, seed in enumerate(self._generators):
+                seed(int.from_bytes(digest(key.hex(), place)[:4]))
             info = SampleInfo(task.epoch, int.from_bytes(key), volume)
             with self._as_torch_worker():
                 return apply_transforms(self._setup.dataset.transforms, sample, info)

@@ -1,0 +1,99 @@
+"""Pickling users' code for the workers, and their results for the caller.
+
+A class from a script or a notebook travels out by value, but must come back by reference:
+cloudpickle would otherwise write the worker's copy over the caller's own class.
+"""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from asyncslice.engine.tensors import from_array, is_plain_tensor, to_array
+
+_NO_FILE = "<dynamic-code>"
+
+# By their id in the caller's process.
+_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+# Only a worker process has this: the same, the other way round.
+_callers_ids: dict[type, int] | None = None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.forc:  # It would not be a buffer.
+            return np.asarray, (np.ascontiguousarray(value),)
+        if type(value) is CodeType:  # cloudpickle blanks the file name, which tracebacks need.
+            make, parts = self.dispatch_table[CodeType](value)
+            blank = (isinstance(part, str) and part == _NO_FILE for part in parts)
+            return make, tuple(
+                value.co_filename if b else p for b, p in zip(blank, parts, strict=True)
+            )
+        if is_plain_tensor(value):
+            return from_array, to_array(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and issubclass(type(value), type):
+            return self.reduce_class(value, reduced)
+        return reduced
+
+    def reduce_class(self, cls: type, by_value: Any) -> Any:
+        if _callers_ids is None:  # A worker thread shares the caller's classes.
+            _classes[id(cls)] = cls
+            return _known_class, (id(cls),)
+        return (_known_class, (_callers_ids[cls],)) if cls in _callers_ids else by_value
+
+
+class _SetupPickler(_Pickler):
+    sent: dict[int, type]
+
+    def reduce_class(self, cls: type, by_value: Any) -> Any:
+        self.sent[id(cls)] = _classes[id(cls)] = cls
+        return by_value
+
+
+def _known_class(key: int) -> type:
+    return _classes[key]
+
+
+OnBuffer = Callable[[pickle.PickleBuffer], Any] | None
+
+
+def dump_setup(setup: Any, on_buffer: OnBuffer = None) -> bytes:
+    """For `load_setup` in a worker. Lambdas and a notebook's functions travel by value."""
+    stream = io.BytesIO()
+    pickler = _SetupPickler(stream, protocol=5, buffer_callback=on_buffer)
+    pickler.sent = {}
+    pickler.dump(setup)
+    pickler.dump(dict(pickler.sent))
+    return stream.getvalue()
+
+
+def load_setup(pickled: bytes, buffers: list[Any]) -> Any:
+    """The setup, whose classes this process will send back by reference."""
+    global _callers_ids
+    _callers_ids = {}
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    setup, classes = unpickler.load(), unpickler.load()
+    _classes.update(classes)
+    _callers_ids = {cls: key for key, cls in classes.items()}
+    return setup
+
+
+def dump_result(value: Any, on_buffer: OnBuffer = None) -> bytes:
+    """For plain `pickle.loads` in the caller. Arrays and tensors go to `on_buffer`."""
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5, buffer_callback=on_buffer).dump(value)
+    return stream.getvalue()
+
+
+def dump_values(value: Any) -> bytes:
+    """As `dump_result`, but several times quicker for what plain pickle can do."""
+    try:
+        return pickle.dumps(value, protocol=5)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return dump_result(value)

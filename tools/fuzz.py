@@ -1,0 +1,55 @@
+"""Fuzz the shard-index and catalog parsers: `python tools/fuzz.py index|catalog [libFuzzer flags]`.
+
+It needs `pip install atheris`. Checksums are made right, so that inputs get past them.
+"""
+
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import numpy as np
+from google_crc32c import value as crc32c
+
+with atheris.instrument_imports(include=["asyncslice"]):
+    from asyncslice import SliceDataset, StoreError
+    from asyncslice.sources.stored import StoreSource
+    from asyncslice.store.catalog import CATALOG_KEY, Catalog
+    from asyncslice.store.codec import DamageError
+    from asyncslice.store.shard import index_size, parse_index
+    from asyncslice.store.storage import LocalStorage
+    from asyncslice.store.store import Store
+
+STORE = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "v1.zarr"
+
+
+def fuzz_index(data: bytes) -> None:
+    chunks, shard_size = max(len(data) // 16, 1), 1000
+    with suppress(DamageError):
+        index = parse_index(data + crc32c(data).to_bytes(4, "little"), chunks, shard_size)
+        ends = [offset + size for offset, size in index.tolist()]
+        assert max(ends) <= shard_size - index_size(chunks)
+
+
+def fuzz_catalog(data: bytes) -> None:
+    """Whatever the catalog says, reading gives samples of its shapes or a StoreError."""
+    with suppress(StoreError), np.errstate(all="ignore"):
+        catalog = Catalog(data + b'{"crc32c":"%08x"}\n' % crc32c(data), "fuzzed")
+        list(catalog)
+        dataset = SliceDataset(StoreSource(Store(LocalStorage(STORE), catalog), None))
+        for sample in dataset:
+            assert sample["patient"] in catalog.patients
+        if catalog.settings.labels:
+            dataset.filter(lambda record: dict(record))
+
+
+if __name__ == "__main__":
+    target = {"index": fuzz_index, "catalog": fuzz_catalog}[sys.argv[1]]
+    with tempfile.TemporaryDirectory() as corpus:
+        lines = (STORE / CATALOG_KEY).read_bytes().splitlines(keepends=True)
+        Path(corpus, "seed").write_bytes(
+            b"".join(lines[:-1]) if target is fuzz_catalog else bytes(48)
+        )
+        atheris.Setup([sys.argv[0], corpus, *sys.argv[2:]], target)
+        atheris.Fuzz()
