@@ -115,6 +115,13 @@ CONTENDERS = {
         ("zarr",),
         _ZARR | {"threads": (1, None)},
     ),
+    "zarr-store": Contender(
+        "DataLoader, zarr-python on asyncslice's store",
+        "compressed",
+        _over(readers.zarr_python),
+        ("zarr",),
+        _ZARR | {"format": ("store",), "threads": (1, None)},
+    ),
     "nii.gz": Contender(
         "DataLoader, nibabel .nii.gz",
         "compressed",

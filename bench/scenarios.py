@@ -15,13 +15,14 @@ class Scenario:
 
 
 _COMPRESSED = ("blosc2", "tensorstore", "zarrs", "zarr")
+_UNCOMPRESSED = ("nii", "npy", "monai", "torchio")
 _QUICKEST = ("blosc2", "tensorstore", "npy")
 
 SCENARIOS = {
     "stored": Scenario(
         "Stored dtypes",
         Workload(),
-        ("asyncslice", "limit", *_COMPRESSED, "nii.gz", "nii", "npy", "monai", "torchio", "copy"),
+        ("asyncslice", "limit", *_COMPRESSED, "zarr-store", "nii.gz", *_UNCOMPRESSED, "copy"),
     ),
     "window": Scenario(
         "float32 and a CT window",

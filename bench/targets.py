@@ -89,6 +89,9 @@ _BEST = "best peer on compressed data"
 TARGETS = [
     Target(f"Stored dtypes: {_BEST}", _ratio("stored", "compressed"), "at least", 2.5),
     Target("Stored dtypes: zarr-python", _ratio("stored", "zarr"), "at least", 15),
+    Target(
+        "Stored dtypes: zarr-python, same store", _ratio("stored", "zarr-store"), "at least", 10
+    ),
     Target("Stored dtypes: the limit", _ratio("stored", "limit"), "at least", 0.8),
     Target("Stored dtypes: best peer on uncompressed data", _ratio("stored", "uncompressed")),
     Target(f"Window: {_BEST}", _ratio("window", "compressed"), "at least", 2.5),

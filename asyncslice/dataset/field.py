@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncslice.dataset.normalizing import Normalizer, WholeWindow, per_channel
 from asyncslice.dataset.recipe import Normalization, Recipe
 from asyncslice.errors import UsageError
 from asyncslice.geometry import Array
@@ -55,7 +56,9 @@ class FieldReader:
         )
         method = recipe.normalize.get(field, is_label)
         self._check_cast(method)
-        self._normalizer = _Normalizer(method, stack, self.dtype) if method else None
+        self._normalizer = Normalizer(method, stack, self.dtype) if method else None
+        fits = self._shifts_exactly and self.dtype == np.float32
+        self._whole_window = WholeWindow.of(method, stack) if fits else None
 
         kept, placed = zip(*map(centre, stored_size, size), strict=True)
         self._kept, self._placed = (..., *kept), (..., *placed)
@@ -77,6 +80,12 @@ class FieldReader:
             )
         return self.depth - 1 - index if self.stack.flipped else index
 
+    def positions(self, index: int) -> list[int]:
+        """Those of a sample's channels: with its neighbours, repeating the edge."""
+        middle = self.position(index)
+        around = range(middle - self.context, middle + self.context + 1)
+        return [min(max(position, 0), self.depth - 1) for position in around]
+
     def fill(self, position: int, out: Array) -> int:
         """Write one slice into the C-contiguous `out`; count the bytes fetched."""
         if self._direct:
@@ -86,6 +95,8 @@ class FieldReader:
         stored, target = stored[self._kept], out[self._placed]
         if self._normalizer is None:
             self._scale(stored, target)
+        elif self._whole_window:
+            self._whole_window.apply(stored, target)
         elif self._normalizer.dtype == self.dtype:
             self._normalizer.apply(self._scale(stored, target))
         else:
@@ -141,34 +152,10 @@ class FieldReader:
                         "another value, or a wider type in dtypes."
                     )
             return np.array(value).astype(self.dtype)
-        least = _per_channel([channel.min for channel in self.stack.statistics], np.float64)
+        least = per_channel([channel.min for channel in self.stack.statistics], np.float64)
         if self._normalizer:
             least = self._normalizer.apply(least.astype(self._normalizer.dtype))
         return least.astype(self.dtype)
-
-
-class _Normalizer:
-    """`(value - offset) / range` per channel, clipped to 0..1 where values can lie outside."""
-
-    def __init__(self, method: Normalization, stack: Stack, delivered: np.dtype[Any]) -> None:
-        self.dtype = np.promote_types(delivered, np.float32)
-        if not isinstance(method, str):
-            ends = [method]
-        elif method == "zscore":
-            ends = [(one.mean, one.mean + one.std) for one in stack.statistics]
-        elif method == "minmax":
-            ends = [(one.min, one.max) for one in stack.statistics]
-        else:
-            ends = [(one.low, one.high) for one in stack.statistics]
-        self._offset = _per_channel([low for low, _ in ends], self.dtype)
-        self._range = _per_channel([high - low for low, high in ends], self.dtype)
-        self._range[self._range == 0] = 1  # A constant volume becomes 0, not NaN.
-        self._clips = method != "zscore"
-
-    def apply(self, values: Array) -> Array:
-        values -= self._offset
-        values /= self._range
-        return values.clip(0, 1, out=values) if self._clips else values
 
 
 class _Scratch(threading.local):
@@ -200,10 +187,6 @@ def _default(stack: Stack, is_label: bool) -> np.dtype[Any]:
         return np.dtype(np.int64)
     limits = np.iinfo(stack.dtype)
     return smallest_label_dtype(limits.min, limits.max)
-
-
-def _per_channel(values: list[float], dtype: Any) -> Array:
-    return np.array(values, dtype).reshape(-1, 1, 1)
 
 
 def _margins(placed: tuple[slice, ...], size: tuple[int, ...]) -> list[tuple[Any, ...]]:

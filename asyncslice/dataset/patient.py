@@ -40,6 +40,12 @@ class Patient:
         arrays = {name: np.empty(one.shape, one.dtype) for name, one in self.fields.items()}
         return {**arrays, "patient": self.id, "slice": index, **self.attributes}
 
+    def advise(self, index: int) -> None:
+        """Have the system fetch a sample's chunks in the background."""
+        for reader in self.fields.values():
+            for position in reader.positions(index):
+                reader.stack.advise(position)
+
     def read_volume(self, field: str) -> tuple[Array, int]:
         """A read-only (C, Z, H, W) array, in which Z is the sample's `slice`; and bytes fetched."""
         require_known("field", field, self.fields, "the dataset")
@@ -63,26 +69,22 @@ def list_reads(wanted: Iterable[tuple[int, Patient, int, Mapping[str, Array]]]) 
     reads: dict[tuple[FieldReader, int], Read] = {}
     for sample, patient, index, arrays in wanted:
         for name, reader in patient.fields.items():
-            middle, out = reader.position(index), arrays[name]
             if reader.context:
-                around = range(middle - reader.context, middle + reader.context + 1)
-                places = [min(max(position, 0), reader.depth - 1) for position in around]
-                targets = list(zip(places, out.reshape(-1, *reader.slice_shape), strict=True))
+                out = arrays[name].reshape(-1, *reader.slice_shape)
+                targets = list(zip(reader.positions(index), out, strict=True))
             else:
-                targets = [(middle, out)]
+                targets = [(reader.position(index), arrays[name])]
             for position, target in targets:
-                read = reads.get((reader, position))
-                if read is None:
-                    reads[reader, position] = (sample, reader, position, [target])
-                else:
-                    read[3].append(target)
+                reads.setdefault((reader, position), (sample, reader, position, []))[3].append(
+                    target
+                )
     return list(reads.values())
 
 
 def run_read(read: Read) -> int:
     """Carry out a read, and count the bytes fetched."""
-    _, reader, position, (first, *others) = read
-    fetched = reader.fill(position, first)
-    for other in others:
-        other[...] = first
+    _, reader, position, targets = read
+    fetched = reader.fill(position, targets[0])
+    for other in targets[1:]:
+        other[...] = targets[0]
     return fetched

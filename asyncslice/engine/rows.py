@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncslice.engine.pickling import dump_values
 from asyncslice.engine.segments import aligned
 from asyncslice.engine.tensors import from_array, is_tensor, to_array
 from asyncslice.errors import UsageError
@@ -21,19 +22,39 @@ Path = tuple[Any, ...]
 # Path, NumPy's type, torch's type where that differs, and shape. A value that is no array has None.
 Column = tuple[Path, str | None, str | None, tuple[int, ...]]
 Layout = tuple[Column, ...]
-_NUMBERS = (int, float, np.number, np.bool)
 
 
 class Rows(NamedTuple):
-    """A worker's part of a batch. The pickle holds the layout, skeleton and other values."""
+    """A worker's part of a batch.
+
+    Attributes:
+        form: The pickled layout and skeleton. They seldom change, so what follows is cached.
+        values: By path, the pickled values that are no arrays.
+    """
 
     size: int
-    pickled: bytes
+    form: bytes
+    values: bytes
+
+
+class Placement(NamedTuple):
+    """Where a batch's arrays lie: their path, shape, type and offset, and their total size."""
+
+    arrays: tuple[tuple[Path, tuple[int, ...], np.dtype[Any], int], ...]
+    size: int
+
+    def views(self, memory: Array) -> dict[Path, Array]:
+        return {
+            path: np.ndarray(shape, dtype, memory, offset)
+            for path, shape, dtype, offset in self.arrays
+        }
 
 
 def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """Nested dicts, lists and tuples with each leaf changed."""
-    if isinstance(tree, Mapping):
+    if tree is None or type(tree) is np.ndarray:  # The commonest, before the slow checks.
+        return change(path, tree)
+    if isinstance(tree, (dict, Mapping)):
         changed = {key: map_leaves(value, change, (*path, key)) for key, value in tree.items()}
         return changed if type(tree) is dict else _same_mapping(tree, changed)
     if isinstance(tree, list | tuple):
@@ -69,31 +90,31 @@ def take_apart(sample: Any) -> tuple[Layout, Any, dict[Path, Any]]:
 
 
 @lru_cache(64)
-def blank_layout(
+def blank_form(
     arrays: tuple[tuple[str, str, tuple[int, ...]], ...], attributes: tuple[str, ...]
-) -> tuple[Layout, dict[str, None]]:
-    """The layout and skeleton of an untransformed sample, given its (field, type, shape)s."""
+) -> tuple[Layout, bytes]:
+    """The layout and form of an untransformed sample, given its (field, type, shape)s."""
     sample = {name: np.broadcast_to(np.zeros((), dtype), shape) for name, dtype, shape in arrays}
-    return take_apart({**sample, **dict.fromkeys(("patient", "slice", *attributes))})[:2]
+    layout, skeleton, _ = take_apart(sample | dict.fromkeys(("patient", "slice", *attributes)))
+    return layout, dump_values((layout, skeleton))
 
 
-def place(layout: Layout, count: int) -> tuple[list[int], int]:
-    """Each column's offset in a batch of `count`, and the batch's size in bytes."""
-    offsets, size = [], 0
-    for _, dtype, _, shape in layout:
-        offsets.append(size)
+@lru_cache(64)
+def place(layout: Layout, count: int) -> Placement:
+    """The arrays of a batch of `count`."""
+    arrays, size = [], 0
+    for path, dtype, _, shape in layout:
         if dtype:
+            arrays.append((path, (count, *shape), np.dtype(dtype), size))
             size = aligned(size + count * math.prod(shape) * np.dtype(dtype).itemsize)
-    return offsets, size
+    return Placement(tuple(arrays), size)
 
 
-def arrays_in(memory: Array, layout: Layout, offsets: list[int], count: int) -> dict[Path, Array]:
-    """The batch's arrays, as views of `memory`."""
-    return {
-        path: np.ndarray((count, *shape), dtype, memory, offset)
-        for (path, dtype, _, shape), offset in zip(layout, offsets, strict=True)
-        if dtype
-    }
+@lru_cache(64)
+def _read_form(form: bytes, count: int) -> tuple[Layout, Any, Placement, dict[Path, str]]:
+    layout, skeleton = pickle.loads(form)
+    torch_dtypes = {path: torch_dtype for path, _, torch_dtype, _ in layout if torch_dtype}
+    return layout, skeleton, place(layout, count), torch_dtypes
 
 
 def assemble(
@@ -107,20 +128,22 @@ def assemble(
 
     `describe` names a row's sample, and `fetch` gives the buffer's content.
     """
-    count = sum(len(rows) for rows, _ in parts)
     (first_rows, first), *others = parts
-    layout, skeleton, values = pickle.loads(first.pickled)
+    count = len(first_rows) + sum([len(rows) for rows, _ in others])
+    layout, skeleton, placement, torch_dtypes = _read_form(first.form, count)
+    values = pickle.loads(first.values)
     for rows, part in others:
-        its_layout, _, its_values = pickle.loads(part.pickled)
-        if its_layout != layout:
+        if (its_layout := _read_form(part.form, count)[0]) != layout:
             raise mismatch(layout, describe(first_rows[0]), its_layout, describe(rows[0]))
-        for path, column in values.items():
-            column += its_values[path]
+        for path, column in pickle.loads(part.values).items():
+            values[path] += column
     if others:
         order = np.argsort([row for rows, _ in parts for row in rows]).tolist()
         values = {path: [column[at] for at in order] for path, column in values.items()}
-    arrays = arrays_in(fetch(first.size), layout, place(layout, count)[0], count)
-    torch_dtypes = {path: torch_dtype for path, _, torch_dtype, _ in layout}
+    if torch_dtypes and not tensors:
+        lacking = " or ".join(torch_dtypes.values())
+        raise UsageError(f'NumPy has no {lacking}. Use output="torch", or cast it.')
+    arrays = placement.views(fetch(first.size))
 
     def leaf(path: Path, _: None) -> Any:
         if path in arrays:
@@ -129,15 +152,17 @@ def assemble(
             array = np.array(values[path][0])
         elif not batched:
             return values[path][0]
-        elif all(isinstance(value, _NUMBERS) for value in values[path]):
+        elif all(map(_is_number, set(map(type, values[path])))):
             array = np.array(values[path])
         else:
             return values[path]
-        if torch_dtypes[path] and not tensors:
-            raise UsageError(f'NumPy has no {torch_dtypes[path]}. Use output="torch", or cast it.')
-        return from_array(array, torch_dtypes[path]) if tensors else array
+        return from_array(array, torch_dtypes.get(path)) if tensors else array
 
     return map_leaves(skeleton, leaf)
+
+
+def _is_number(kind: type) -> bool:
+    return issubclass(kind, (int, float, np.number, np.bool))
 
 
 def mismatch(layout: Layout, sample: str, other_layout: Layout, other_sample: str) -> UsageError:

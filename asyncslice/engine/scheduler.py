@@ -24,9 +24,10 @@ from asyncslice.engine.pool import BufferPool
 from asyncslice.engine.rows import Rows
 from asyncslice.engine.work import Batch, Piece, Request, Run, rows_by_patient, share_out
 
-# A message costs the training process about as much as a worker spends on this many voxels,
-# times a hundred. Smaller batches go to one worker whole.
-_VOXELS_PER_PART = 2_000_000
+# Each part of a batch wakes the training process once more, so a part must be this large. A pass's
+# first batch is split more finely, since the caller is waiting for it.
+_VOXELS_PER_PART = 4_000_000
+_VOXELS_PER_FIRST_PART = 1_000_000
 
 _RELOADS = (
     "This order returns to more patients than patients_in_memory, so whole volumes are loaded "
@@ -102,7 +103,8 @@ class Scheduler:
         if batch.run.residency:
             self._unsent += [Piece(batch, its_rows, stay=stay) for stay, its_rows in batch.stays]
             return
-        parts = batch.missing * self._slice_voxels // _VOXELS_PER_PART
+        least = _VOXELS_PER_PART if batch.request.number else _VOXELS_PER_FIRST_PART
+        parts = batch.missing * self._slice_voxels // least
         if parts > 1 and not self._setup.collate_fn:
             shares = share_out(self._patients(batch.request), self._rows_to_do, parts)
         else:
@@ -116,7 +118,7 @@ class Scheduler:
     def _pump(self) -> None:
         """Send all that can be sent."""
         run = self._run
-        if run is None:
+        if run is None or not (self._unsent or run.residency):
             return
         waiting, self._unsent = self._unsent, []
         ready: dict[tuple[Batch, int], list[Piece]] = {}
@@ -139,18 +141,26 @@ class Scheduler:
         run, (number, samples, positions) = batch.run, batch.request
         assert batch.segment is not None
         its_rows = _rows_of(pieces)
-        stays = {row: piece.stay.id for piece in pieces if piece.stay for row in piece.rows}
+        stays = None
+        if pieces[0].stay:
+            by_row = {row: piece.stay.id for piece in pieces if piece.stay for row in piece.rows}
+            stays = [by_row[row] for row in its_rows]
+        size = len(samples)
+        if len(its_rows) < size:
+            samples, positions = (
+                [whole[row] for row in its_rows] for whole in (samples, positions)
+            )
         task = Task(
             id=next(self._task_ids),
             batch=number,
             segment=batch.segment.name,
-            size=len(samples),
+            size=size,
             rows=its_rows,
-            samples=[samples[row] for row in its_rows],
-            positions=[positions[row] for row in its_rows],
+            samples=samples,
+            positions=positions,
             seed=run.seed,
             epoch=run.epoch,
-            stays=[stays[row] for row in its_rows] if stays else None,
+            stays=stays,
             loose=pieces[0].loose,
         )
         self._sent[task.id] = worker, pieces

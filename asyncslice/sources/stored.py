@@ -27,13 +27,8 @@ class StoredStack:
         self.intercept = entry.intercept
         self.flipped = record.geometry.is_flipped(plane)
         self.statistics = entry.statistics
-        self._reader = store.reader(record, field, plane)
-
-    def read(self, position: int, out: Array) -> int:
-        return self._reader.read(position, out)
-
-    def advise(self, position: int) -> None:
-        self._reader.advise(position)
+        reader = store.reader(record, field, plane)
+        self.read, self.advise = reader.read, reader.advise
 
 
 class StoreSource(Source):

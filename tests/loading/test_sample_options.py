@@ -89,7 +89,9 @@ def test_channels_are_normalised_apart_and_constant_ones_stay_finite(tmp_path, m
 
 
 @pytest.mark.parametrize("slope", [1, 0.5, -2])
-@pytest.mark.parametrize("window", [(-160, 240), (-0.25, 0.75), (-1e6, 1e6), (4e4, 5e4), (0, 49)])
+@pytest.mark.parametrize(
+    "window", [(-160, 240), (-0.25, 0.75), (-1e6, 1e6), (4e4, 5e4), (0, 49), (-3e4, 3e4)]
+)
 def test_a_window_is_exactly_0_and_1_from_its_ends_on(tmp_path, slope, window):
     voxels = np.arange(-(2**15), 2**15, dtype=np.int16).reshape(256, 256, 1)
     save_scan(tmp_path / "p.nii", voxels, scaling=(slope, -24))

@@ -87,6 +87,9 @@ class Job:
             self._patients = list(map(shop.patients.get, numbers))
         else:
             self._patients = [shop.stays[stay].patient for stay in task.stays]
+        if shop.readers.cache_is_cold():
+            for patient, index in zip(self._patients, self._slices, strict=True):
+                patient.advise(index)
         arrays: list[Any]
         if not (dataset.transforms or shop.setup.collate_fn):
             arrays = self._rows_of_batch()
@@ -106,18 +109,17 @@ class Job:
         patients = self._patients
         first = patients[0]
         attributes = self._dataset.recipe.attributes
-        layout, skeleton = rows.blank_layout(first.signature, attributes)
+        layout, form = rows.blank_form(first.signature, attributes)
         for place, patient in enumerate(patients):
             if patient.signature != first.signature:
-                self._check(layout, rows.blank_layout(patient.signature, attributes)[0], place)
+                self._check(layout, rows.blank_form(patient.signature, attributes)[0], place)
         size, columns = self._columns(layout)
         values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
         for name in attributes:
             values[name,] = [one.attributes[name] for one in patients]
-        self._result = rows.Rows(size, dump_values((layout, skeleton, values)))
-        return [
-            {path[0]: column[row] for path, column in columns.items()} for row in self.task.rows
-        ]
+        self._result = rows.Rows(size, form, dump_values(values))
+        named = [(name, columns[name,]) for name in first.fields]
+        return [{name: column[row] for name, column in named} for row in self.task.rows]
 
     def _stack(self) -> rows.Rows:
         values: dict[rows.Path, list[Any]] = {}
@@ -133,7 +135,7 @@ class Job:
                 else:
                     values.setdefault(path, []).append(leaf)
         self._shop.status[MAIN_THREAD] = IDLE
-        return rows.Rows(size, dump_values((layout, skeleton, values)))
+        return rows.Rows(size, dump_values((layout, skeleton)), dump_values(values))
 
     def _collate(self) -> Packed | bytes:
         task, shop = self.task, self._shop
@@ -182,9 +184,9 @@ class Job:
         return array
 
     def _columns(self, layout: rows.Layout) -> tuple[int, dict[rows.Path, Array]]:
-        offsets, size = rows.place(layout, self.task.size)
-        memory = self._shop.segment(self.task.segment).view(size, grow=True)
-        return size, rows.arrays_in(memory, layout, offsets, self.task.size)
+        placement = rows.place(layout, self.task.size)
+        memory = self._shop.segment(self.task.segment).view(placement.size, grow=True)
+        return placement.size, placement.views(memory)
 
     def _check(self, layout: rows.Layout, other: rows.Layout, place: int) -> None:
         if other != layout:

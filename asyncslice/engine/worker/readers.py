@@ -1,11 +1,17 @@
 """A worker's reader threads."""
 
 import itertools
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from asyncslice.dataset.patient import Read, run_read
 from asyncslice.engine.messages import FIRST_READER, IDLE, MAIN_THREAD
+
+if sys.platform == "linux":
+    import resource
+
+_TASKS_UNTIL_WARM = 4
 
 
 class SampleError(Exception):
@@ -22,10 +28,19 @@ class Readers:
         self._threads = threads
         self._latency_bound = latency_bound
         self._status = status
+        self._blocks = self._warm_for = 0
         self._local = threading.local()
         self._slots = itertools.count(FIRST_READER)
         self.in_background = threads > 1
         self._pool = ThreadPoolExecutor(threads, "asyncslice-reader", self._take_slot)
+
+    def cache_is_cold(self) -> bool:
+        """Whether reading has gone to the disk lately, so that announcing reads is worth a call."""
+        if sys.platform != "linux" or self._latency_bound:
+            return False
+        before, self._blocks = self._blocks, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        self._warm_for = self._warm_for + 1 if before == self._blocks else 0
+        return self._warm_for < _TASKS_UNTIL_WARM
 
     def start(self, reads: list[Read]) -> list[Future[int]]:
         """Begin in the background. Short reads go in runs, since a future costs as much as one."""
