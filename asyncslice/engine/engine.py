@@ -11,6 +11,7 @@ from typing import Any
 
 from asyncslice.engine.delivery import Delivery
 from asyncslice.engine.failure import Failure
+from asyncslice.engine.head_start import HeadStart
 from asyncslice.engine.messages import Setup
 from asyncslice.engine.scheduler import Scheduler
 from asyncslice.engine.work import Request, Run
@@ -34,6 +35,7 @@ class Engine:
         self.notices = self._scheduler.notices
         self._process = os.getpid()
         self._run: Run | None = None
+        self._head_start: HeadStart | None = None
         self._error: Failure | None = None
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(self._on_loop_error)
@@ -63,6 +65,27 @@ class Engine:
         if self._error:
             run.mailbox.close(self._error)
         self._call(self._scheduler.post, run, requests, allowed)
+
+    def start_early(self, head_start: HeadStart) -> None:
+        """Begin a guess at the next pass. The present one must have been delivered."""
+
+        def post() -> None:
+            requests = head_start.plan()
+            self._scheduler.post(head_start.run, requests, len(requests))
+
+        self._head_start, self._run = head_start, head_start.run
+        self._call(post)
+
+    def take_over(self, run: Run, requests: list[Request]) -> tuple[Run, list[Request]]:
+        """For a pass's first requests: the run to use, and those that are not yet under way."""
+        guess, self._head_start = self._head_start, None
+        if guess is None:
+            return run, requests
+        same = (guess.run.seed, guess.run.epoch, None) == (run.seed, run.epoch, run.residency)
+        if same and (covered := guess.covers(requests)):
+            return guess.run, requests[covered:]
+        self.abandon(guess.run, AsyncSliceError("Another pass began."))
+        return run, requests
 
     def abandon(self, run: Run, reason: BaseException) -> None:
         """End a pass. Whoever waits for it gets `reason`."""

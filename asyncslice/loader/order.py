@@ -67,6 +67,11 @@ class Order:
         self._progress: Progress | None = None
 
     @property
+    def is_users(self) -> bool:
+        """Whether drawing runs a user's code."""
+        return isinstance(self.sampler, UserSampler)
+
+    @property
     def ranks(self) -> Ranks:
         return find_ranks(*self._ranks)
 
@@ -110,6 +115,10 @@ class Order:
         self.sampler.epoch = progress.epoch
         epoch = Epoch(self.seed, progress.epoch, self.ranks)
         return epoch, progress, self._draws(epoch, progress.position, progress.checkpoint)
+
+    def preview(self, epoch: Epoch) -> Iterator[Draw]:
+        """An epoch of one of the package's samplers. Nothing changes, so any thread may draw it."""
+        return self._draws(epoch, 0, blank_checkpoint())
 
     def commit(self, progress: Progress) -> None:
         """The caller has had an outcome of this pass, so the next pass is the next epoch."""

@@ -5,20 +5,25 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from asyncslice.engine.engine import Engine
 from asyncslice.engine.failure import Failure
+from asyncslice.engine.head_start import HeadStart
 from asyncslice.engine.mailbox import Mailbox
 from asyncslice.engine.residency import Residency
 from asyncslice.engine.work import Request, Run
 from asyncslice.errors import AsyncSliceError, AsyncSliceWarning, WorkerError
 from asyncslice.loader.order import Draw, Order
-from asyncslice.loader.user_sampler import UserSampler
 
 if TYPE_CHECKING:
     from asyncslice.loader.device import Mover
+
+_BURST = 16
+# A head start may be wasted, so an epoch must be this many times as long to get one.
+_LONG_EPOCH = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Pacing:
     Attributes:
         ahead: How many batches may be in flight besides the one that the caller waits for.
         horizon: How many samples to draw beyond those, for `residency` to plan with.
+        head_start: Whether to begin the next epoch when this one's last batch is delivered.
     """
 
     ahead: int
@@ -36,6 +42,7 @@ class Pacing:
     residency: Residency | None
     horizon: int
     mover: "Mover | None"
+    head_start: bool
 
 
 class Pass:
@@ -48,8 +55,8 @@ class Pass:
         self._pacing = pacing
         epoch, self._progress, draws = order.begin()
         self._draws: Iterator[Draw] | None = draws
-        self.mailbox = Mailbox(pacing.in_order)
-        self._run = Run(epoch.seed, epoch.number, self.mailbox, pacing.residency)
+        self._epoch = epoch
+        self._run = Run(epoch.seed, epoch.number, Mailbox(pacing.in_order), pacing.residency)
         self._widest = 0
         self._undelivered: dict[int, Draw] = {}
         self._undelivered_samples = 0
@@ -59,7 +66,11 @@ class Pass:
         self._draw_error: Exception | None = None
         self._waiting_since: float | None = None
         self._moving: tuple[int, Any] | None = None
-        self.runs_user_code = isinstance(order.sampler, UserSampler)
+        self.runs_user_code = order.is_users
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return self._run.mailbox
 
     @property
     def hungry(self) -> bool:
@@ -76,7 +87,9 @@ class Pass:
         if not self.hungry:
             return
         requests = []
-        while self._draws and self._wants_more():
+        # Plans are drawn in bursts, since the code for it is out of the cache after each step.
+        spare = 0 if self.runs_user_code or not self._wants_more(0) else _BURST
+        while self._draws and self._wants_more(spare):
             try:
                 draw = next(self._draws)
             except StopIteration:
@@ -89,6 +102,8 @@ class Pass:
                 self._undelivered_samples += len(draw.samples)
                 self._widest = max(self._widest, len(draw.samples))
                 requests.append(Request(number, draw.samples, draw.positions))
+        if not self._allowed and not self.mailbox.error:
+            self._run, requests = self._engine.take_over(self._run, requests)
         self._allowed = self._taken + self._pacing.ahead + 1
         self._engine.post(self._run, requests, self._allowed)
 
@@ -151,9 +166,9 @@ class Pass:
         self._moving = None
         self._engine.abandon(self._run, reason)
 
-    def _wants_more(self) -> bool:
+    def _wants_more(self, spare: int) -> bool:
         # One more than goes in flight, so that the last batch is known to be the last.
-        batches, horizon = self._pacing.ahead + 2, self._pacing.horizon
+        batches, horizon = self._pacing.ahead + 2 + spare, self._pacing.horizon
         return len(self._undelivered) < batches or (
             horizon > 0 and self._undelivered_samples < horizon + batches * self._widest
         )
@@ -164,11 +179,23 @@ class Pass:
         progress.position = self._end = max(self._end, draw.end)
         progress.scattered = not (self._pacing.in_order or last)
         progress.checkpoint = draw.checkpoint
+        if last and self._pacing.head_start and self._taken > _LONG_EPOCH * self._pacing.ahead:
+            self._start_next_epoch()
         if last and self.runs_user_code:
             # The sampler may have wound itself back on running out, so it is saved as it is now.
             now = self._order.checkpoint()
             epochs = {"epoch": draw.checkpoint["epoch"], "next_epoch": now["epoch"]}
             progress.checkpoint = {**now, **epochs, "finished": True}
+
+    def _start_next_epoch(self) -> None:
+        epoch = replace(self._epoch, number=self._epoch.number + 1)
+        draws = islice(self._order.preview(epoch), self._pacing.ahead)
+
+        def plan() -> list[Request]:
+            return [Request(n, draw.samples, draw.positions) for n, draw in enumerate(draws)]
+
+        run = Run(epoch.seed, epoch.number, Mailbox(self._pacing.in_order), None)
+        self._engine.start_early(HeadStart(run, plan))
 
     def _move(self, number: int, batch: Any, mover: "Mover") -> Any:
         moving, self._moving = self._moving, None

@@ -67,7 +67,7 @@ class Runtime:
                 engine = self._restart(setup, settings)
             if self.closed:  # By a signal handler, on this very thread.
                 engine.close()
-            self._pass = Pass(engine, order, self.counts, self._pacing(engine, settings))
+            self._pass = Pass(engine, order, self.counts, self._pacing(engine, order, settings))
             return self._pass
 
     def end_pass(self, reason: str) -> None:
@@ -109,7 +109,7 @@ class Runtime:
         self._stop_when_dropped.atexit = False
         return self._engine
 
-    def _pacing(self, engine: Engine, settings: Settings) -> Pacing:
+    def _pacing(self, engine: Engine, order: Order, settings: Settings) -> Pacing:
         dataset, workers = engine.setup.dataset, max(engine.setup.workers, 1)
         residency, horizon, mover = None, 0, None
         # The count gives away a transform whose code does not show that it asks for volumes.
@@ -122,6 +122,11 @@ class Runtime:
             from asyncslice.loader.device import Mover
 
             mover = Mover(settings.device)
+        # Guessing the next epoch must be cheap and have no effect that a user could notice. It
+        # starts with the second pass, so a loader that is used once reads nothing in vain.
+        costly = residency or dataset.source.latency_bound or not settings.persistent
+        users_code = dataset.transforms or engine.setup.collate_fn or order.is_users
+        head_start = self._pass is not None and not (costly or users_code)
         return Pacing(
             engine.delivery.in_flight,
             settings.in_order,
@@ -129,6 +134,7 @@ class Runtime:
             residency,
             horizon,
             mover,
+            head_start,
         )
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import pickle
 import time
@@ -6,7 +7,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from support import frozen, ids, run_script, write_scans
+from support import frozen, ids, run_script, wait_until, write_scans
 
 from asyncslice import AsyncSliceLoader, SliceDataset, UsageError, convert
 from asyncslice.store.store import locate, open_store
@@ -121,6 +122,33 @@ def test_each_pass_is_a_new_epoch_also_after_a_break(dataset):
         loader.set_epoch(2)
         with pickle.loads(pickle.dumps(loader)) as copied:
             assert epoch(copied) == epochs[2]
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order):
+    options = {"num_workers": 1, "in_order": in_order}
+    with loader_of(dataset.map(lambda sample: sample), 2, True, **options) as loader:
+        expected = [epoch(loader) for _ in range(9)]
+        whole = loader.stats["bytes_read"] // 9
+    with loader_of(dataset, 2, True, **options) as loader:
+        assert epoch(loader) == expected[0]
+        time.sleep(0.1)
+        assert loader.stats["bytes_read"] == whole  # A single pass reads nothing in vain.
+        assert epoch(loader) == expected[1]
+        wait_until(lambda: loader.stats["bytes_read"] > 2 * whole)
+        state = loader.state_dict()
+        assert (state["epoch"], state["position"]) == (2, 0)
+        batches = iter(loader)
+        assert [frozen(batch) for batch in itertools.islice(batches, 12)] == expected[2][:12]
+        wait_until(lambda: loader.stats["bytes_read"] == 3 * whole)  # Nothing was read twice.
+        assert epoch(batches) == expected[2][12:]
+        loader.set_epoch(7)
+        assert asyncio.run(async_epoch(loader)) == expected[7]
+        assert epoch(loader) == expected[8]
+        loader.set_epoch(1)
+        assert epoch(loader) == expected[1]
+        loader.load_state_dict({**state, "position": 4})
+        assert epoch(loader) == expected[2][2:]
 
 
 def test_the_default_seed_is_torchs_alone_and_0_across_ranks(dataset):
