@@ -10,6 +10,7 @@ from typing import Any
 from asyncslice.engine.blame import blame
 from asyncslice.engine.crew import Crew
 from asyncslice.engine.delivery import Delivery
+from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import (
     Answer,
     Cancel,
@@ -23,6 +24,7 @@ from asyncslice.engine.messages import (
 from asyncslice.engine.pool import BufferPool
 from asyncslice.engine.rows import Rows
 from asyncslice.engine.work import Batch, Piece, Request, Run, rows_by_patient, share_out
+from asyncslice.errors import AsyncSliceError
 
 # Each part of a batch wakes the training process once more, so a part must be this large. A pass's
 # first batch is split more finely, since the caller is waiting for it.
@@ -75,6 +77,10 @@ class Scheduler:
         if run is None or run is not self._run:
             return
         self._run = None
+        pieces = [*self._unsent, *(pieces[0] for _, pieces in self._sent.values())]
+        if run.upcoming or any(piece.batch.run is run for piece in pieces):
+            # Its batches will never come, so nobody must be left waiting for them.
+            run.mailbox.close(Failure(AsyncSliceError("This pass has been replaced by another.")))
         run.upcoming.clear()
         unsent, self._unsent = self._unsent, []
         for piece in unsent:

@@ -105,7 +105,8 @@ class Pass:
         if not self._allowed and not self.mailbox.error:
             self._run, requests = self._engine.take_over(self._run, requests)
         self._allowed = self._taken + self._pacing.ahead + 1
-        self._engine.post(self._run, requests, self._allowed)
+        if self._undelivered:  # A pass that is over must not displace the next one's head start.
+            self._engine.post(self._run, requests, self._allowed)
 
     def is_over(self) -> bool:
         """Whether all has been delivered. Raises what has ended the pass early."""
