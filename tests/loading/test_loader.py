@@ -152,12 +152,15 @@ def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order
 
 
 @pytest.mark.skipif(not hasattr(os, "pread"), reason="slows os.pread down")
-@pytest.mark.parametrize("pause", [0, 0.005])
+@pytest.mark.parametrize("pause", [0, 0.02])
 def test_a_head_start_still_under_way_survives_the_end_of_its_pass(dataset, monkeypatch, pause):
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda *call: time.sleep(0.001) or pread(*call))
     with loader_of(dataset, 2, True, num_workers=0, timeout=5) as loader:
-        assert [time.sleep(pause) or len(list(loader)) for _ in range(6)] == [13] * 6
+        for _ in range(6):
+            batches = iter(loader)
+            assert len(list(batches)) == 13
+            time.sleep(pause)  # With the finished iterator still alive.
 
 
 def test_the_default_seed_is_torchs_alone_and_0_across_ranks(dataset):
