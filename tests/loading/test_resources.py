@@ -74,6 +74,7 @@ FLAT = """
             deadline = time.monotonic() + 10
             while threading.active_count() > resting and time.monotonic() < deadline:
                 time.sleep(0.01)
+            gc.collect()  # What a scheduler that has only just ended leaves behind.
             family = [me, *me.children()]
             memory = sum(one.memory_full_info().uss for one in family)
             threads = sum(one.num_threads() for one in family)
