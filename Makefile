@@ -35,6 +35,6 @@ $(NEWEST)/installed: pyproject.toml
 	$(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -c '$(WITHOUT_TORCH)' > $(NEWEST)/requirements.txt
 	$(NEWEST)/bin/pip install --quiet --upgrade -r $(NEWEST)/requirements.txt \
-		obstore hypothesis pytest pytest-timeout pytest-xdist
+		obstore tensorstore ome-zarr-models nifti-zarr hypothesis pytest pytest-timeout pytest-xdist
 	$(NEWEST)/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -236,7 +237,8 @@ def test_workers_killed_at_random_moments_change_nothing(store, scans, case):
                 got.append(frozen(batch))
                 if step in moments and (alive := workers()):
                     time.sleep(chance.random() * 0.01)
-                    chance.choice(alive).kill()
+                    with suppress(psutil.NoSuchProcess):  # It was killed a moment ago.
+                        chance.choice(alive).kill()
             assert got == wanted
 
 
@@ -339,7 +341,7 @@ BUSY = """
 
     def busy(sample):
         if sample["patient"] != "a":
-            print("busy")
+            os.write(1, b"busy\\n")  # In one piece, since several processes write.
             sum(range(10**15))  # Holds the GIL.
         return sample
 
@@ -348,7 +350,7 @@ BUSY = """
     next(batches)
     if "fork" in sys.argv and os.fork() == 0:
         time.sleep(60)
-    print("waiting", flush=True)
+    os.write(1, b"waiting\\n")
     next(batches)
 """
 
