@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 from support import write_scans
 
 import asyncslice
+
+# A shell starts background jobs deaf to Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -121,10 +121,8 @@ def test_a_silent_server_times_out(server, url):
 def test_ctrl_c_ends_the_wait_for_a_silent_server(server, url, tmp_path):
     server.fault = lambda exchange: server.closing.wait()
     code = f"""
-        import signal
         from asyncslice import SliceDataset
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         SliceDataset({url!r}, storage_options={{"timeout": 600}})
     """
     with subprocess.Popen(script(tmp_path, code), stderr=subprocess.PIPE, text=True) as program:
