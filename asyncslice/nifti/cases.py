@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asyncslice.errors import ConversionError, UsageError
-from asyncslice.nifti.names import is_label_name
+from asyncslice.nifti.names import is_label_name, unwrapped
 
 Attributes = dict[str, str | int | float | bool | None]
 _SAMPLE_KEYS = ("patient", "slice")
@@ -88,7 +88,7 @@ class Pairing:
 
     def add(self, patient: str, name: str, path: Path, channel: str = "") -> None:
         """Give a patient a file for an expected field and channel."""
-        self._files[patient].setdefault((name, channel), []).append(self.root / path)
+        self._files[patient].setdefault((name, channel), []).append(unwrapped(self.root / path))
 
     def add_mask(self, patient: str, name: str, path: Path, class_name: str) -> None:
         """Give a patient the binary mask of one class."""

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from asyncslice.errors import ConversionError
 from asyncslice.nifti.cases import Pairing
 from asyncslice.nifti.columns import stray_text, typed_column
-from asyncslice.nifti.names import extension, is_other_format
+from asyncslice.nifti.names import extension, is_other_format, unwrapped
 from asyncslice.nifti.table import Table, read_table
 
 _ID_COLUMNS = (
@@ -118,7 +118,7 @@ def _locate(folder: Path, cell: str) -> Path:
 
 def _is_file(path: Path) -> bool:
     try:
-        return path.is_file()
+        return unwrapped(path).is_file()
     except OSError:
         return False
 

@@ -89,8 +89,23 @@ def pair_files(path: Path) -> tuple[Path, Path]:
 
 
 def list_scans(root: Path) -> list[Path]:
-    """Every NIfTI file below a folder, relative to it and sorted. A pair is listed by its .hdr."""
+    """Every scan below a folder, relative to it and sorted.
+
+    A pair is listed by its .hdr, and a wrapped scan by its folder, whose name is the telling one.
+    """
     return sorted(path.relative_to(root) for path in _walk(root, frozenset()))
+
+
+def unwrapped(path: Path) -> Path:
+    """The file in a wrapper, or else the path itself.
+
+    Some archivers unpack p1.nii.gz to a folder p1.nii, with the scan in it under its former name.
+    """
+    if extension(path.name) and os.path.isdir(path):  # noqa: PTH112 (this one never raises)
+        scans = list_scans(path)
+        if len(scans) == 1:
+            return unwrapped(path / scans[0])
+    return path
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
@@ -110,7 +125,8 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     for name, is_folder in visible:
         path = folder / name
         if is_folder:
-            yield from _walk(path, ancestors | {real})
+            scans = list(_walk(path, ancestors | {real}))
+            yield from [path] if extension(name) and len(scans) == 1 else scans
         elif extension(name):
             header, _ = pair_files(path)
             if header == path or not header.exists():

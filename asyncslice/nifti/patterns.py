@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from asyncslice.errors import ConversionError, UsageError
 from asyncslice.nifti.cases import Pairing
-from asyncslice.nifti.names import extension, list_scans, stem
+from asyncslice.nifti.names import extension, list_scans, stem, unwrapped
 
 FieldPatterns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 _WILDCARD = re.compile(r"(\{patient\}|\{class\}|\*\*/|\*|\?)")
@@ -61,7 +61,11 @@ def match_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
         if folder not in listings:
             listings[folder] = list_scans(folder) if folder.is_dir() else []
         regex, spelled = _compile(rest), str if extension(rest) else stem
-        matches = {path: regex.fullmatch(spelled(path.as_posix())) for path in listings[folder]}
+        matches = {
+            path: regex.fullmatch(spelled(path.as_posix()))
+            or regex.fullmatch(spelled(unwrapped(folder / path).relative_to(folder).as_posix()))
+            for path in listings[folder]
+        }
         if not any(matches.values()):
             examples = ", ".join(path.as_posix() for path in list_scans(root)[:4]) or "no scans"
             raise ConversionError(

@@ -62,6 +62,14 @@ LAYOUTS = {
         for p in ("BraTS_001", "BraTS_002")
     },
     "brats 2023, one patient": {"G-0": "G-0/G-0-t1c.nii G-0/G-0-t2f.nii | G-0/G-0-seg.nii"},
+    "brats, unpacked into folders": {
+        p: f"{p}/{p}-t1c.nii/{n}_t1ce.nii {p}/{p}-t2f.nii/{n}_flair.nii | {p}/{p}-seg.nii"
+        for p, n in (("G-0", "00057"), ("G-1", "00012"))
+    },
+    "decathlon, unpacked into folders": {
+        p: f"imagesTr/{p}.nii/{p}.nii | labelsTr/{p}.nii" for p in ("lung_1", "lung_3")
+    },
+    "a folder named like a scan, with several": {"p.nii": "p.nii/ct.nii | p.nii/seg.nii"},
     "brats by grade": {
         p: f"{g}/{p}/{p}_t1.nii {g}/{p}/{p}_t2.nii | {g}/{p}/{p}_seg.nii"
         for g, p in (("HGG", "B_1"), ("LGG", "B_2"))
@@ -280,6 +288,15 @@ def test_suggested_patterns_never_stack_patients_or_take_labels_for_images(tmp_p
         )
         == expected
     )
+
+
+@pytest.mark.parametrize("pattern", ["{patient}_t1.nii", "{patient}_t1", "{patient}_t1.nii/*.nii"])
+def test_a_pattern_or_a_manifest_may_name_a_wrapped_scan_or_its_folder(tmp_path, pattern):
+    expected = {"a": "a_t1.nii/57.nii", "b": "b_t1.nii/12.nii"}
+    save_all(tmp_path, " ".join(expected.values()) + " a_t2.nii/58.nii")
+    assert pairing(discover(tmp_path, field=f"image={pattern}"), tmp_path) == expected
+    (tmp_path / "cases.csv").write_text("id,image\na,a_t1.nii\nb,b_t1.nii/12.nii\n")
+    assert pairing(discover(tmp_path / "cases.csv"), tmp_path) == expected
 
 
 def test_acdc_gives_a_patient_per_frame(tmp_path):
