@@ -35,13 +35,20 @@ def verify(
         if not Path(source).exists():
             raise UsageError(f"The source is not at {source}. Give its place with --source PATH.")
     result = verification.verify(opened, source, progress=True)
-    for problem in result.damage + result.differences:
+    problems = result.damage + result.unread + result.differences
+    for problem in problems:
         report("Failed", problem)
     if result.damage:
         report(
             "Error",
-            f"{counted(len(result.damage), 'file')} of the store cannot be read. To repair it, "
-            "delete those patients' folders and run the same asyncslice-convert command again.",
+            f"The store has {counted(len(result.damage), 'damaged or missing file')}. To repair a "
+            f"patient, {opened.storage.repair}.",
+        )
+    if result.unread:
+        report(
+            "Error",
+            f"{counted(len(result.unread), 'file')} could not be checked, which need not mean "
+            "damage. Deal with the cause given above, and verify again.",
         )
     if result.differences:
         report(
@@ -49,7 +56,7 @@ def verify(
             "The store differs from its source. Run the same asyncslice-convert command again to "
             "bring it up to date, with --overwrite if that finds nothing to do.",
         )
-    if result.damage or result.differences:
+    if problems:
         raise typer.Exit(FAILED)
     typer.echo(
         f"{opened.storage.location} is sound: {counted(len(opened.catalog), 'patient')}, "

@@ -3,7 +3,7 @@
 import json
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,19 +20,35 @@ from asyncslice.store.writer import image_files
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verification:
     """What was checked, and what is wrong.
 
     Attributes:
         chunks: How many chunks were read and found sound.
-        damage: One message per file that cannot be read.
+        damage: One message per file that is missing or not as it was written.
+        unread: One message per file that could not be fetched, and so may well be sound.
         differences: One message per patient or field that is not as in the source.
     """
 
-    chunks: int
-    damage: list[str]
-    differences: list[str]
+    chunks: int = 0
+    damage: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+
+    def add(self, other: "Verification") -> None:
+        self.chunks += other.chunks
+        self.damage += other.damage
+        self.unread += other.unread
+        self.differences += other.differences
+
+    def fail(self, record: PatientRecord, key: str, error: BaseException) -> None:
+        """Note a file that did not pass."""
+        if isinstance(error, FileNotFoundError):
+            self.damage.append(f"{record.id}: {key}: the file is missing")
+        else:
+            kind = self.unread if isinstance(error, OSError) else self.damage
+            kind.append(f"{record.id}: {key}: {error}")
 
 
 def verify(
@@ -41,7 +57,7 @@ def verify(
     """Read and decode every chunk. Given a source, also compare every voxel with it."""
     catalog = store.catalog
     cases: dict[str, Case] = {}
-    reading, differences = ReadOptions(), []
+    reading, total = ReadOptions(), Verification()
     if source is not None:
         options = Options(**catalog.settings.conversion["options"])
         cohort = discover(source, field=options.field, label=options.label, skip_errors=True)
@@ -49,9 +65,9 @@ def verify(
         stored = set(catalog.patients)
         for patient in sorted(stored - cases.keys()):
             problem = cohort.failures.get(patient, "it is no longer in the source.")
-            differences.append(f"{patient}: {problem}")
+            total.differences.append(f"{patient}: {problem}")
         for patient in sorted((cases.keys() | cohort.failures.keys()) - stored):
-            differences.append(f"{patient}: it is in the source, but not in the store.")
+            total.differences.append(f"{patient}: it is in the source, but not in the store.")
 
     def check(patient: int) -> Verification:
         record = catalog.record(patient)
@@ -62,19 +78,16 @@ def verify(
     requests = ThreadPoolExecutor(threads) if store.storage.latency_bound else None
     # A comparison holds whole volumes, so it takes one patient at a time.
     pool = ThreadPoolExecutor(1 if cases else threads)
-    chunks, damage = 0, []
     try:
         with progress_bar("Verifying", len(catalog), progress) as advance:
             for result in pool.map(check, range(len(catalog))):
-                chunks += result.chunks
-                damage += result.damage
-                differences += result.differences
+                total.add(result)
                 advance()
     finally:
         if requests:
             requests.shutdown(wait=False, cancel_futures=True)
         pool.shutdown(cancel_futures=True)
-    return Verification(chunks, damage, differences)
+    return total
 
 
 def _verify_patient(
@@ -84,34 +97,34 @@ def _verify_patient(
     reading: ReadOptions,
     requests: Executor | None,
 ) -> Verification:
-    chunks, damage, differences = 0, _check_metadata(store, record), []
-    for name, field in record.fields.items():
+    result = _check_metadata(store, record)
+    for name, entry in record.fields.items():
         voxels = None
         if case is not None:
             try:
                 voxels = _source_voxels(record, case, name, reading)
             except ConversionError as error:
-                differences.append(f"{record.id}: {error}")
-        for plane, shard in field.shards.items():
+                result.differences.append(f"{record.id}: {error}")
+        for plane, shard in entry.shards.items():
             try:
                 unequal = _read_shard(store, record, name, plane, voxels, requests)
             except StoreError as error:
                 # The cause is the bare problem, without the advice to run this very check.
-                damage.append(_describe(record, shard.key, error.__cause__ or error))
+                result.fail(record, shard.key, error.__cause__ or error)
                 continue
-            chunks += len(shard.checksums)
+            result.chunks += len(shard.checksums)
             if unequal:
-                differences.append(
+                result.differences.append(
                     f"{record.id}: {name!r} differs from the source in {unequal} of its "
                     f"{len(shard.checksums)} {plane} slices."
                 )
-    return Verification(chunks, damage, differences)
+    return result
 
 
-def _check_metadata(store: Store, record: PatientRecord) -> list[str]:
+def _check_metadata(store: Store, record: PatientRecord) -> Verification:
     """Look at the files that the loader does without, but a rerun and other tools need."""
     receipt = f"{record.folder}/{GROUP_KEY}"
-    damage = []
+    result = Verification()
     for key in [receipt, *(key for shard in record.shards for key in image_files(shard))]:
         try:
             data = store.storage.read(key)
@@ -120,25 +133,20 @@ def _check_metadata(store: Store, record: PatientRecord) -> list[str]:
             if key == receipt and decode_receipt(data) is None:
                 raise ValueError("the patient's record fails its checksum")
         except (OSError, ValueError) as error:
-            damage.append(_describe(record, key, error))
-    return damage
-
-
-def _describe(record: PatientRecord, key: str, error: BaseException) -> str:
-    problem = "the file is missing" if isinstance(error, FileNotFoundError) else error
-    return f"{record.id}: {key}: {problem}"
+            result.fail(record, key, error)
+    return result
 
 
 def _source_voxels(record: PatientRecord, case: Case, name: str, reading: ReadOptions) -> Array:
     if name not in case.fields:
         raise ConversionError(f"the source has no field {name!r}.")
-    geometry, field = inspect_case(case, reading).geometry, record.fields[name]
+    geometry, entry = inspect_case(case, reading).geometry, record.fields[name]
     if geometry.shape != record.geometry.shape or not np.allclose(
         geometry.affine, record.geometry.affine
     ):
         raise ConversionError(f"{name!r} lies on another grid in the source.")
     volume = load_field(case, name, reading)
-    if (volume.slope, volume.intercept) != (field.slope, field.intercept):
+    if (volume.slope, volume.intercept) != (entry.slope, entry.intercept):
         raise ConversionError(f"{name!r} has another slope or intercept in the source.")
     return volume.voxels
 
@@ -152,13 +160,13 @@ def _read_shard(
     requests: Executor | None,
 ) -> int:
     """Decode every slice, and count those that differ from `voxels`."""
-    field = record.fields[name]
+    entry = record.fields[name]
     count, height, width = record.geometry.stack_shape(plane)
     expected = None if voxels is None else record.geometry.stack(voxels, plane)
     reader = store.reader(record, name, plane)
 
     def differs(position: int) -> bool:
-        pixels = np.empty((len(field.statistics), height, width), field.dtype)
+        pixels = np.empty((len(entry.statistics), height, width), entry.dtype)
         reader.read(position, pixels)
         return expected is not None and not np.array_equal(
             pixels, expected[:, position], equal_nan=True

@@ -43,6 +43,17 @@ def test_verify_takes_options_and_finds_a_lost_file(run, server, served):
     assert status == 1
     assert "c/label/0/c/" in output
     assert "the file is missing" in output
+    assert "1 damaged or missing file. To repair a patient, upload" in output
+
+
+@pytest.mark.parametrize("status", [403, 503])
+def test_verify_does_not_call_an_outage_damage(run, server, url, status):
+    server.fault = lambda exchange: "/c/label/" in exchange.path and exchange.refuse(status)
+    code, output = run("verify", url, "--storage-option=retries=0")
+    assert code == 1
+    assert f"the server answered {status}" in output
+    assert "could not be checked" in output
+    assert "repair" not in output
 
 
 @pytest.mark.parametrize("command", ["info", "preview", "verify"])
