@@ -53,28 +53,27 @@ def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
 def match_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
     """Give each file to the most specific of the patterns that match it."""
     pairing = Pairing(root, "--field patterns")
-    listings: dict[Path, list[Path]] = {}
+    listings: dict[Path, dict[Path, list[str]]] = {}
     claims: dict[Path, list[tuple[int, re.Match[str]]]] = defaultdict(list)
     for number, pattern in enumerate(patterns):
         # A pattern without an extension matches them all, and `.*` or `.nii*` means the same.
         folder, rest = _split_fixed(root, re.sub(r"\.(nii)?\*$", "", pattern.text))
         if folder not in listings:
-            listings[folder] = list_scans(folder) if folder.is_dir() else []
+            listings[folder] = _names_of_scans(folder) if folder.is_dir() else {}
         regex, spelled = _compile(rest), str if extension(rest) else stem
         matches = {
-            path: regex.fullmatch(spelled(path.as_posix()))
-            or regex.fullmatch(spelled(unwrapped(folder / path).relative_to(folder).as_posix()))
-            for path in listings[folder]
+            path: match
+            for path, names in listings[folder].items()
+            if (match := next(filter(None, map(regex.fullmatch, map(spelled, names))), None))
         }
-        if not any(matches.values()):
+        if not matches:
             examples = ", ".join(path.as_posix() for path in list_scans(root)[:4]) or "no scans"
             raise ConversionError(
                 f"--field {pattern} matches no NIfTI file. Patterns are relative to {root}, which "
                 f"holds: {examples}."
             )
         for path, match in matches.items():
-            if match:
-                claims[folder / path].append((number, match))
+            claims[folder / path].append((number, match))
         pairing.expect(pattern.field, pattern.text, "" if "{class}" in rest else str(number))
 
     for path, rivals in claims.items():
@@ -89,6 +88,15 @@ def match_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
             else:
                 pairing.add(match["patient"], pattern.field, path, str(number))
     return pairing
+
+
+def _names_of_scans(folder: Path) -> dict[Path, list[str]]:
+    """What a pattern may call each scan: a wrapped one goes by its folder, or else by its file."""
+    names = {}
+    for path in list_scans(folder):
+        file = unwrapped(folder / path).relative_to(folder)
+        names[path] = [one.as_posix() for one in dict.fromkeys([path, file])]
+    return names
 
 
 def _listed(value: str | Sequence[str]) -> list[str]:
