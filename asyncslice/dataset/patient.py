@@ -75,9 +75,8 @@ def list_reads(wanted: Iterable[tuple[int, Patient, int, Mapping[str, Array]]]) 
             else:
                 targets = [(reader.position(index), arrays[name])]
             for position, target in targets:
-                reads.setdefault((reader, position), (sample, reader, position, []))[3].append(
-                    target
-                )
+                read = reads.setdefault((reader, position), (sample, reader, position, []))
+                read[3].append(target)
     return list(reads.values())
 
 

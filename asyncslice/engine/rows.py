@@ -128,8 +128,8 @@ def assemble(
 
     `describe` names a row's sample, and `fetch` gives the buffer's content.
     """
+    count = sum(len(rows) for rows, _ in parts)
     (first_rows, first), *others = parts
-    count = len(first_rows) + sum([len(rows) for rows, _ in others])
     layout, skeleton, placement, torch_dtypes = _read_form(first.form, count)
     values = pickle.loads(first.values)
     for rows, part in others:

@@ -153,9 +153,8 @@ class Scheduler:
             stays = [by_row[row] for row in its_rows]
         size = len(samples)
         if len(its_rows) < size:
-            samples, positions = (
-                [whole[row] for row in its_rows] for whole in (samples, positions)
-            )
+            samples = [samples[row] for row in its_rows]
+            positions = [positions[row] for row in its_rows]
         task = Task(
             id=next(self._task_ids),
             batch=number,

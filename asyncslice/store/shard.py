@@ -66,9 +66,7 @@ class ShardReader:
     def read(self, position: int, out: Array) -> int:
         """Decode the slice at a stored position into the C-contiguous `out`; count the bytes."""
         try:
-            blob, index = self._blob, self._index
-            if blob is None or index is None:
-                blob, index = self._open()
+            blob, index = self._open()
             offset, size = index.item(position, 0), index.item(position, 1)
             expected = self._shard.checksums.item(position)
             if self._compressed:
