@@ -98,6 +98,9 @@ def test_a_window_is_exactly_0_and_1_from_its_ends_on(tmp_path, slope, window):
     (values,) = nibabel_slices(tmp_path / "p.nii")
     got = SliceDataset.from_nifti(tmp_path / "p.nii", normalize=window)[0]["image"]
     np.testing.assert_allclose(got, normalised(values, window), atol=2e-7)
+    # Whole-number windows take a quicker route, which must not change a bit.
+    low, width = np.float32(window[0]), np.float32(window[1] - window[0])
+    np.testing.assert_array_equal(got, ((values.astype(np.float32) - low) / width).clip(0, 1))
     assert (got[values <= window[0]] == 0).all()
     assert (got[values >= window[1]] == 1).all()
 
