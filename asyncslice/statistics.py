@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 # Voxels per step: few enough that a float64 copy of them stays in the processor's cache.
 _BLOCK = 1 << 18

@@ -60,7 +60,7 @@ CONTENDERS = {
         "asyncslice, from_nifti",
         "asyncslice",
         loaders.asyncslice_nifti,
-        (*_OURS, "asyncslice.sources.nifti"),
+        (*_OURS, "asyncslice.sources.files"),
         {"format": ("nii.gz",)},
         bursts=True,
     ),

@@ -12,7 +12,7 @@ import nibabel as nib
 import numpy as np
 
 import asyncslice
-from asyncslice.nifti import Case, discover
+from asyncslice.discovery import Case, discover
 from bench.job import FOLDERS, Cohort
 
 # Every other format, and the equality check's answers, come from this one.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncslice.plan.order import Epoch, Ranks, exact_order, window_order
+from asyncslice.order.epoch import Epoch, Ranks, exact_order, window_order
 
 PATIENTS, BATCH_SIZE, EPOCHS = 100, 16, 5
 

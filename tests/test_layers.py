@@ -4,19 +4,22 @@ import ast
 
 from support import ROOT
 
-BASE = {"errors", "checks", "geometry", "statistics"}
+BASE = {"errors", "checks", "grid", "statistics"}
+SCANS = {"formats", "discovery", "alignment"}
 MAY_IMPORT = {
-    "plan": set(),
-    "nifti": BASE,
+    "order": set(),
+    "formats": BASE,
+    "discovery": BASE | {"formats"},
+    "alignment": BASE | {"formats", "discovery"},
     "store": BASE,
-    "conversion": BASE | {"nifti", "store"},
-    "sources": BASE | {"nifti", "store"},
-    "dataset": BASE | {"nifti", "store", "sources", "plan"},
-    "sampling": BASE | {"dataset", "plan"},
-    "engine": BASE | {"dataset", "plan"},
-    "writer": BASE | {"nifti", "store", "sources", "dataset", "plan"},
-    "loader": BASE | {"store", "sources", "dataset", "plan", "sampling", "engine"},
-    "cli": BASE | {"nifti", "store", "conversion", "dataset", "loader"},
+    "conversion": BASE | SCANS | {"store"},
+    "sources": BASE | SCANS | {"store"},
+    "dataset": BASE | SCANS | {"store", "sources", "order"},
+    "sampling": BASE | {"dataset", "order"},
+    "engine": BASE | {"dataset", "order"},
+    "writer": BASE | SCANS | {"store", "sources", "dataset", "order"},
+    "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
+    "cli": BASE | SCANS | {"store", "conversion", "dataset", "loader"},
 }
 
 

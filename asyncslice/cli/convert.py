@@ -13,8 +13,8 @@ from asyncslice import conversion
 from asyncslice.cli.terminal import FAILED, counted, report
 from asyncslice.conversion import ConversionSummary
 from asyncslice.conversion.dask import dask_executor
+from asyncslice.discovery import FieldSource
 from asyncslice.errors import AsyncSliceWarning
-from asyncslice.nifti import FieldSource
 
 _SKIPPED_SOME = 3
 _INTERRUPTED = 130

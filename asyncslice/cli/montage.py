@@ -7,7 +7,7 @@ import numpy as np
 from nibabel.orientations import io_orientation
 from PIL import Image, ImageDraw, ImageFont
 
-from asyncslice.geometry import Array, Geometry
+from asyncslice.grid import Array, Geometry
 
 TILE_SIZE = 320
 _GAP, _LINE, _LEGEND_WIDTH = 6, 20, 160

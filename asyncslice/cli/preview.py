@@ -11,7 +11,7 @@ from asyncslice.cli.montage import Tile, draw_montage, make_upright
 from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, open_argument
 from asyncslice.conversion.summary import abridged
 from asyncslice.errors import AsyncSliceError, UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 CLASS_NAMES = {1: "liver", 2: "kidney", 3: "spleen"}
 # Class, centre and radii in a body that spans -1 to 1 along R, A and S, and the mean in HU. The

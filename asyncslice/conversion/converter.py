@@ -13,10 +13,10 @@ from asyncslice.conversion.execution import choose_workers, thread_pool
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.run import Run
 from asyncslice.conversion.summary import ConversionSummary
+from asyncslice.discovery import FieldPatterns, discover
+from asyncslice.discovery.cases import failure_error
+from asyncslice.discovery.discover import absolute
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
-from asyncslice.nifti import FieldPatterns, discover
-from asyncslice.nifti.cases import failure_error
-from asyncslice.nifti.discovery import absolute
 from asyncslice.store.folder import StoreFolder
 
 

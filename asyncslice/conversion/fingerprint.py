@@ -6,8 +6,8 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
-from asyncslice.nifti import Case
-from asyncslice.nifti.names import pair_files
+from asyncslice.discovery import Case
+from asyncslice.formats.nifti.names import pair_files
 
 _END_SIZE = 1024
 

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from asyncslice.alignment import ReadOptions
+from asyncslice.discovery import FieldPatterns
+from asyncslice.discovery.discover import parse_labels
+from asyncslice.discovery.patterns import parse_patterns
 from asyncslice.errors import ConversionError, UsageError
-from asyncslice.nifti import FieldPatterns, ReadOptions
-from asyncslice.nifti.discovery import parse_labels
-from asyncslice.nifti.patterns import parse_patterns
 from asyncslice.store.codec import COMPRESSIONS
 
 

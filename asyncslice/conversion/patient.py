@@ -9,10 +9,11 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 
+from asyncslice.alignment import Volume, load_field
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
-from asyncslice.geometry import Array, Geometry
-from asyncslice.nifti import Volume, load_field, parse_header
+from asyncslice.formats.nifti.header import parse_header
+from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import channel_statistics, value_counts
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import Receipt, write_receipt

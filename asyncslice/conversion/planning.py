@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asyncslice.alignment import CaseInfo, inspect_case
 from asyncslice.conversion.fingerprint import fingerprint
 from asyncslice.conversion.options import Options
+from asyncslice.discovery import Case, Cohort
 from asyncslice.errors import ConversionError
-from asyncslice.nifti import Case, CaseInfo, Cohort, inspect_case
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import has_all_files, read_receipt
 from asyncslice.store.records import PatientRecord

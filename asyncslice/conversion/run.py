@@ -13,9 +13,9 @@ from asyncslice.conversion.options import Options
 from asyncslice.conversion.planning import Plan, make_plan
 from asyncslice.conversion.progress import progress_bar
 from asyncslice.conversion.summary import ConversionSummary, abridged, group_warnings
+from asyncslice.discovery import Cohort
+from asyncslice.discovery.cases import failure_error
 from asyncslice.errors import ConversionError
-from asyncslice.nifti import Cohort
-from asyncslice.nifti.cases import failure_error
 from asyncslice.store.catalog import StoreSettings, encode_catalog
 from asyncslice.store.folder import StoreFolder
 from asyncslice.store.records import PatientRecord

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncslice.nifti import Cohort
+from asyncslice.discovery import Cohort
 
 
 @dataclass(frozen=True, repr=False)

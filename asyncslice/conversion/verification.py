@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from asyncslice.alignment import ReadOptions, inspect_case, load_field
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.progress import progress_bar
+from asyncslice.discovery import Case, discover
 from asyncslice.errors import ConversionError, StoreError
-from asyncslice.geometry import Array
-from asyncslice.nifti import Case, ReadOptions, discover, inspect_case, load_field
+from asyncslice.grid import Array
 from asyncslice.store.receipt import decode_receipt
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import GROUP_KEY, Store

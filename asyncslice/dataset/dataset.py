@@ -17,17 +17,17 @@ from asyncslice.dataset.records import slice_records
 from asyncslice.dataset.sample_info import SampleInfo, Transform, apply_transforms
 from asyncslice.dataset.splits import split_samples
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
-from asyncslice.plan.dice import Dice
-from asyncslice.plan.order import Ranks
-from asyncslice.plan.partition import balance_by_weight
+from asyncslice.grid import Array
+from asyncslice.order.epoch import Ranks
+from asyncslice.order.keyed_random import KeyedRandom
+from asyncslice.order.partition import balance_by_weight
 from asyncslice.sources.base import Source
 from asyncslice.sources.function import FunctionSource, Load
 from asyncslice.sources.stored import StoreSource
 from asyncslice.store.store import Location, aopen_store, locate, open_store
 
 if TYPE_CHECKING:
-    from asyncslice.nifti import FieldPatterns
+    from asyncslice.discovery import FieldPatterns
 
 Slices = Mapping[Any, Iterable[int] | int]
 
@@ -161,11 +161,12 @@ class SliceDataset:
         `source`, `plane`, `orient`, `field`, `label`, `nan` and `trust_voxel_order` mean what
         they do to the converter, and the samples are those that its store would give.
         """
-        from asyncslice import nifti  # Only this source needs nibabel.
-        from asyncslice.sources.nifti import NiftiSource
+        from asyncslice.alignment import ReadOptions
+        from asyncslice.discovery import discover
+        from asyncslice.sources.files import FileSource
 
-        reading = nifti.ReadOptions((plane or "axial",), orient, nan, trust_voxel_order)
-        files = NiftiSource(nifti.discover(source, field=field, label=label), reading)
+        reading = ReadOptions((plane or "axial",), orient, nan, trust_voxel_order)
+        files = FileSource(discover(source, field=field, label=label), reading)
         return cls(files, slices=slices, **options)
 
     @classmethod
@@ -258,7 +259,9 @@ class SliceDataset:
 
     def shuffle(self, seed: int = 0) -> Self:
         """One fixed random order. For a new one each epoch, use the loader's `shuffle`."""
-        return self._take(Dice(whole_number("seed", seed, None), "dataset").permutation(len(self)))
+        return self._take(
+            KeyedRandom(whole_number("seed", seed, None), "dataset").permutation(len(self))
+        )
 
     def shard(self, n: int, i: int, *, by: Literal["slice", "patient"] = "slice") -> Self:
         """Part `i` of `n`: an unbroken run of slices, or whole patients with about as many."""

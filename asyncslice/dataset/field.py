@@ -12,7 +12,7 @@ import numpy as np
 from asyncslice.dataset.normalizing import Normalizer, WholeWindow, per_channel
 from asyncslice.dataset.recipe import Normalization, Recipe
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import Stack, smallest_label_dtype
 
 _FLOAT32_EXACT = 2**23

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncslice.checks import names, require_known, whole_number
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import Source
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from asyncslice.dataset.recipe import Normalization
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import Stack
 
 

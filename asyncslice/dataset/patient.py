@@ -9,7 +9,7 @@ import numpy as np
 from asyncslice.checks import require_known
 from asyncslice.dataset.field import FieldReader
 from asyncslice.dataset.recipe import Recipe
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import WAITING_THREADS, Source
 
 Sample = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncslice.dataset.patient import Patient
 from asyncslice.dataset.recipe import Recipe
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import Source
 
 # An open patient of a store is a few kilobytes of shard index and checksums.

@@ -7,8 +7,8 @@ from typing import Any
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.index import SliceIndex
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
-from asyncslice.plan.order import group_by
+from asyncslice.grid import Array
+from asyncslice.order.epoch import group_by
 from asyncslice.sources.base import Source
 
 _KEYS = ("patient", "slice", "foreground", "classes")

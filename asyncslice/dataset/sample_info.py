@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 Transform = Callable[[Any], Any]
 

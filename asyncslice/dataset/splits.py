@@ -9,9 +9,9 @@ import numpy as np
 from asyncslice.checks import require_known, whole_number
 from asyncslice.dataset.index import SliceIndex
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
-from asyncslice.plan.dice import Dice
-from asyncslice.plan.partition import partition
+from asyncslice.grid import Array
+from asyncslice.order.keyed_random import KeyedRandom
+from asyncslice.order.partition import partition
 from asyncslice.sources.base import Source
 
 
@@ -45,8 +45,8 @@ def split_samples(
             f"{group_by or 'patient'!r}. Ask for fewer parts."
         )
     labels = [repr(sorted(values)) for values in stratum_of.values()]
-    dice = Dice(whole_number("seed", seed, None), "split")
-    parts = partition(np.unique(labels, return_inverse=True)[1], fractions, dice)
+    random = KeyedRandom(whole_number("seed", seed, None), "split")
+    parts = partition(np.unique(labels, return_inverse=True)[1], fractions, random)
     part_of_group = dict(zip(stratum_of, parts.tolist(), strict=True))
     part_of_patient = np.zeros(len(source.patients), np.int64)
     part_of_patient[patients] = [part_of_group[group] for group in groups]

@@ -13,7 +13,7 @@ from asyncslice.engine.messages import Setup, describe
 from asyncslice.engine.packing import Packed
 from asyncslice.engine.pool import BufferPool
 from asyncslice.engine.work import Batch
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncslice.engine.pickling import OnBuffer
 from asyncslice.engine.segments import Segment, aligned
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 
 class Packed(NamedTuple):

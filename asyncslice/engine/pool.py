@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncslice.engine import forks
 from asyncslice.engine.segments import OwnedSegment, Window
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 # Beyond the batches in flight, the caller may hold this many buffers of one loader, and of all.
 # Further batches are copied out, since each buffer costs descriptors.

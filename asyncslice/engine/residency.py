@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from asyncslice.engine.failure import Failure
-from asyncslice.plan.stays import StayPlanner
+from asyncslice.order.stays import StayPlanner
 
 _ids = itertools.count()
 

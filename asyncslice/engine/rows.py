@@ -16,7 +16,7 @@ from asyncslice.engine.pickling import dump_values
 from asyncslice.engine.segments import aligned
 from asyncslice.engine.tensors import from_array, is_tensor, to_array
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 Path = tuple[Any, ...]
 # Path, NumPy's type, torch's type where that differs, and shape. A value that is no array has None.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 _SMALLEST_BLOCK_BITS, _LARGEST_BLOCK_BITS = 16, 40
 

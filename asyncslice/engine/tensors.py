@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 
 def is_tensor(value: Any) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncslice.loader.user_sampler import Checkpoint, UserSampler, blank_checkpoint
-from asyncslice.plan.dice import Indices
-from asyncslice.plan.order import Epoch, Ranks
+from asyncslice.order.epoch import Epoch, Ranks
+from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.base import PlannedSampler
 from asyncslice.sampling.context import default_seed, find_ranks
 

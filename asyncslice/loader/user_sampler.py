@@ -12,8 +12,8 @@ from typing import Any
 from asyncslice.dataset.index import sample_indices
 from asyncslice.engine.seeding import borrowed_globals, seed_globals
 from asyncslice.errors import AsyncSliceWarning, UsageError
-from asyncslice.plan.dice import Indices, digest
-from asyncslice.plan.order import Epoch
+from asyncslice.order.epoch import Epoch
+from asyncslice.order.keyed_random import Indices, digest
 from asyncslice.sampling.base import EpochCounter
 
 # What resuming a user's sampler takes, as JSON apart from the sampler's own state.

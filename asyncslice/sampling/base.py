@@ -7,8 +7,8 @@ from typing import Any
 from asyncslice.checks import whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import UsageError
-from asyncslice.plan.dice import Indices
-from asyncslice.plan.order import Epoch, Ranks
+from asyncslice.order.epoch import Epoch, Ranks
+from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.context import default_seed, find_ranks
 
 

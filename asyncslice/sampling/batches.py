@@ -5,9 +5,9 @@ import numpy as np
 from asyncslice.checks import whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import UsageError
-from asyncslice.plan.balance import draw_patient_batches
-from asyncslice.plan.dice import Indices
-from asyncslice.plan.order import Epoch, group_by
+from asyncslice.order.balance import draw_patient_batches
+from asyncslice.order.epoch import Epoch, group_by
+from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.base import PlannedSampler
 
 
@@ -53,8 +53,10 @@ class PatientBatchSampler(PlannedSampler):
         ranks = epoch.ranks
         count = ranks.share_size(self._count) * ranks.world_size
         owners = self.dataset.index.patient_ranks()
-        dice = epoch.dice("patients")
-        return ranks.strided(draw_patient_batches(owners, self.patients, self.slices, count, dice))
+        random = epoch.random("patients")
+        return ranks.strided(
+            draw_patient_batches(owners, self.patients, self.slices, count, random)
+        )
 
     def total(self) -> int:
         return self._count
@@ -103,12 +105,12 @@ class ShapeBatchSampler(PlannedSampler):
         self._groups = group_by(np.zeros_like(kinds) if dataset.recipe.size else kinds)
 
     def plan(self, epoch: Epoch) -> list[Indices]:
-        dice = epoch.dice("shapes")
+        random = epoch.random("shapes")
         batches = []
         for group in self._groups:
-            members = group[dice.permutation(len(group))] if self.shuffle else group
+            members = group[random.permutation(len(group))] if self.shuffle else group
             batches += [members[start : start + self.batch_size] for start in self._starts(group)]
-        order = dice.permutation(len(batches)) if self.shuffle else np.arange(len(batches))
+        order = random.permutation(len(batches)) if self.shuffle else np.arange(len(batches))
         return [batches[place] for place in epoch.ranks.strided(order)]
 
     def total(self) -> int:

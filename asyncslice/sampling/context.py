@@ -6,7 +6,7 @@ from functools import cache
 
 from asyncslice.checks import whole_number
 from asyncslice.errors import UsageError
-from asyncslice.plan.order import Ranks
+from asyncslice.order.epoch import Ranks
 
 
 def find_ranks(rank: int | None, world_size: int | None, even: bool) -> Ranks:

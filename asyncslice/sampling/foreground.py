@@ -11,9 +11,9 @@ from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.dataset.index import integer_array
 from asyncslice.dataset.records import label_field
 from asyncslice.errors import UsageError
-from asyncslice.plan.balance import draw_balanced, spread
-from asyncslice.plan.dice import Indices
-from asyncslice.plan.order import Epoch, group_by
+from asyncslice.order.balance import draw_balanced, spread
+from asyncslice.order.epoch import Epoch, group_by
+from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.base import PlannedSampler
 
 
@@ -87,11 +87,11 @@ class ForegroundSampler(PlannedSampler):
         ranks = epoch.ranks
         marked = spread(self.fraction, ranks.share_size(self._count))
         order = np.empty(len(marked), np.int64)
-        dice = epoch.dice("foreground")
+        random = epoch.random("foreground")
         for places, (members, levels) in ((marked, self._foreground), (~marked, (self._rest, []))):
             if self._balance_patients:
                 levels = [*levels, self.dataset.index.patient_ranks()[members]]
-            drawn = draw_balanced(members, levels, int(places.sum()) * ranks.world_size, dice)
+            drawn = draw_balanced(members, levels, int(places.sum()) * ranks.world_size, random)
             order[places] = ranks.strided(drawn)
         return order
 

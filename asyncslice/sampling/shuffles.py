@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from asyncslice.dataset.dataset import SliceDataset
-from asyncslice.plan.dice import Indices
-from asyncslice.plan.order import Epoch, exact_order, window_order
+from asyncslice.order.epoch import Epoch, exact_order, window_order
+from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.base import PlannedSampler
 
 

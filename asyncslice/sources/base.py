@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array, Geometry
+from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics, channel_statistics
 from asyncslice.store.records import Attribute
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncslice.checks import require_known
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.sources.base import ArrayStack, Source, Stack
 
 if TYPE_CHECKING:

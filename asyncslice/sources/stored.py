@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncslice.checks import listing
 from asyncslice.errors import UsageError
-from asyncslice.geometry import PLANES, Array, Geometry
+from asyncslice.grid import PLANES, Array, Geometry
 from asyncslice.sources.base import Source, Stack, smallest_label_dtype
 from asyncslice.store.records import Attribute, PatientRecord
 from asyncslice.store.store import Store

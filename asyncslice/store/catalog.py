@@ -17,7 +17,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from asyncslice.errors import StoreError
-from asyncslice.geometry import Array, Geometry
+from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.records import Attribute, ClassCounts, FieldRecord, PatientRecord, Shard

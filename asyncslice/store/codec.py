@@ -5,7 +5,7 @@ import struct
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 COMPRESSIONS = ("lz4", "zstd", "none")
 CHECKSUM_SIZE = 4

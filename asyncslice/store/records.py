@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asyncslice.geometry import Array, Geometry
+from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics
 
 Attribute = str | int | float | bool | None

@@ -9,7 +9,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from asyncslice.errors import StoreError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
 from asyncslice.store.once import Once
 from asyncslice.store.records import Shard

@@ -10,7 +10,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-from asyncslice.geometry import Array, Geometry
+from asyncslice.grid import Array, Geometry
 from asyncslice.store.codec import CHECKSUM_SIZE
 from asyncslice.store.records import Shard
 from asyncslice.store.store import GROUP_KEY

@@ -14,8 +14,8 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.errors import ConversionError
-from asyncslice.geometry import Array
-from asyncslice.nifti.header import parse_header, read_header_bytes
+from asyncslice.formats.nifti.header import parse_header, read_header_bytes
+from asyncslice.grid import Array
 from asyncslice.store.naming import folder_names
 
 _DESCRIPTION = b"asyncslice prediction"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncslice.errors import UsageError
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 
 class Row(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from asyncslice.alignment.orientation import reorient
 from asyncslice.dataset.field import centre
-from asyncslice.geometry import Array, Geometry
-from asyncslice.nifti.grid import reorient
+from asyncslice.grid import Array, Geometry
 from asyncslice.sources.base import smallest_label_dtype
 
 _FLOAT64_EXACT = 2**53

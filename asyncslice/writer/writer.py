@@ -14,7 +14,7 @@ import numpy as np
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import AsyncSliceWarning, UsageError
-from asyncslice.plan.order import group_by
+from asyncslice.order.epoch import group_by
 from asyncslice.writer.files import file_names, is_prediction, save_volume
 from asyncslice.writer.rows import Row, split_rows
 from asyncslice.writer.volume import PartialVolume

@@ -5,9 +5,9 @@ import pytest
 from conversion_support import canonical, catalog, record, save, save_all, slices
 
 from asyncslice.conversion import convert
+from asyncslice.discovery import discover
+from asyncslice.discovery.columns import typed_column
 from asyncslice.errors import ConversionError
-from asyncslice.nifti import discover
-from asyncslice.nifti.columns import typed_column
 
 TABLE = """\
 patient,image,label,age,weight,site,ward

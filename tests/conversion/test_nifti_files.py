@@ -9,9 +9,11 @@ import pytest
 from conversion_support import AFFINE, SHAPE, canonical, edit_header, noise, record, save, slices
 from nibabel.testing import data_path
 
+from asyncslice.alignment import ReadOptions, inspect_case, load_field
 from asyncslice.conversion import convert
+from asyncslice.discovery import discover
 from asyncslice.errors import AsyncSliceWarning, ConversionError
-from asyncslice.nifti import ReadOptions, discover, inspect_case, load_field, parse_header
+from asyncslice.formats.nifti.header import parse_header
 
 NIBABEL = Path(data_path)
 

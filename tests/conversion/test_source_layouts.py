@@ -9,8 +9,8 @@ import pytest
 from conversion_support import SHAPE, canonical, catalog, command, record, save, save_all, slices
 
 from asyncslice.conversion import convert
+from asyncslice.discovery import discover
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
-from asyncslice.nifti import discover
 
 # Per layout and patient: the image's files in channel order, then "|" and the label map.
 LAYOUTS = {

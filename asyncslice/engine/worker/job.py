@@ -17,7 +17,7 @@ from asyncslice.engine.pickling import dump_result, dump_values
 from asyncslice.engine.segments import Segment, SegmentName
 from asyncslice.engine.worker.readers import Readers, SampleError, stop
 from asyncslice.engine.worker.user_code import UserCode
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 
 
 @dataclass

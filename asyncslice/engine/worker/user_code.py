@@ -9,8 +9,8 @@ from asyncslice.dataset.sample_info import SampleInfo, apply_transforms
 from asyncslice.engine.messages import Setup, Task
 from asyncslice.engine.seeding import borrowed_globals, seed_globals
 from asyncslice.engine.survey import own_generators
-from asyncslice.geometry import Array
-from asyncslice.plan.dice import digest
+from asyncslice.grid import Array
+from asyncslice.order.keyed_random import digest
 
 
 class UserCode:

@@ -3,7 +3,7 @@
 import hashlib
 from contextlib import suppress
 
-from asyncslice.geometry import Array
+from asyncslice.grid import Array
 from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
 from asyncslice.store.records import Shard
 from asyncslice.store.remote.cache import ChunkCache

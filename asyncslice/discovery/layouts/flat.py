@@ -1,0 +1,155 @@
+"""Layouts in which a file's name holds the patient's id."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from asyncslice.discovery.cases import Pairing
+from asyncslice.discovery.layouts.ambiguity import AmbiguityError
+from asyncslice.discovery.names import (
+    is_label_name,
+    split_last_word,
+    split_modality,
+    without_image_role,
+    without_label_role,
+)
+from asyncslice.formats.nifti.names import extension, stem
+
+# Reads a name as a patient's id and a channel, which is empty if there is only one.
+Reading = Callable[[str], tuple[str, str]]
+
+
+def whole_name(name: str) -> tuple[str, str]:
+    """The name is the id."""
+    return name, ""
+
+
+def numbered_channel(name: str) -> tuple[str, str]:
+    """nnU-Net's ("case_7", "0001") for "case_7_0001"."""
+    match = re.fullmatch(r"(.+)_(\d{4})", name)
+    return (match[1], match[2]) if match else (name, "")
+
+
+def _role_stripped(name: str) -> tuple[str, str]:
+    return without_image_role(name), ""
+
+
+_READINGS: list[Reading] = [whole_name, numbered_channel, split_modality, _role_stripped]
+
+
+def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
+    """One folder of scans, among which label maps have a role in their names."""
+    names = {path: stem(path.name) for path in files}
+    labels = {path: name for path, name in names.items() if without_label_role(name) != name}
+    images = {path: name for path, name in names.items() if path not in labels}
+    if labels and images:
+        ids = [without_label_role(name) for name in set(labels.values())]
+        if len(set(ids)) < len(ids):
+            raise AmbiguityError("a patient has more than one label map")
+        return pair_by_name(
+            Pairing(root, "scans and label maps, told apart by name"), images, labels
+        )
+    if 0 < sum(map(is_label_name, names.values())) < len(names):
+        raise AmbiguityError("some names suggest label maps, but not whose they are")
+    if _look_like_channels(set(names.values())):
+        raise AmbiguityError("its files could be patients, or parts of fewer patients")
+    return pair_by_name(Pairing(root, "a folder of scans"), names, {})
+
+
+def pair_role_folders(root: Path, files: list[Path], images: str, labels: str) -> Pairing:
+    """A folder of images beside a folder of label maps."""
+    pairing = Pairing(root, f"images in {images}/ and label maps in {labels}/")
+    note_left_out(pairing, [path for path in files if path.parts[0] not in (images, labels)])
+    return pair_by_name(pairing, names_in(images, files), names_in(labels, files))
+
+
+def names_in(folder: str, files: list[Path]) -> dict[Path, str]:
+    """The files below a folder, with their paths from there and without extension."""
+    return {path: stem("/".join(path.parts[1:])) for path in files if path.parts[0] == folder}
+
+
+def note_left_out(pairing: Pairing, files: list[Path]) -> None:
+    """Tell the user of scans that belong to no field."""
+    if files:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        pairing.notes.append(
+            f"Left out: {files[0].as_posix()}{more}. --field NAME=PATTERN takes in any file."
+        )
+
+
+def note_groups(pairing: Pairing, folders: list[Path]) -> None:
+    """Tell the user if patients' folders come from several groups, which may be train and test."""
+    groups = sorted({folder.parent.as_posix() for folder in folders})
+    if len(groups) > 1:
+        pairing.notes.append(
+            f"The store takes the patients of all of {', '.join(groups[:6])}. To keep such groups "
+            "apart, convert each of those folders to a store of its own."
+        )
+
+
+def pair_by_name(
+    pairing: Pairing,
+    images: dict[Path, str],
+    labels: dict[Path, str],
+    reading: Reading | None = None,
+    channels: list[str] | None = None,
+) -> Pairing:
+    """Pair images with label maps, reading their names in the way that pairs the most."""
+    choices = [
+        (read, strip)
+        for read in ([reading] if reading else _READINGS)
+        for strip in (str, without_label_role)
+    ]
+
+    def pairs(choice: tuple[Reading, Callable[[str], str]]) -> int:
+        ids = set(map(choice[1], labels.values()))
+        return sum(choice[0](name)[0] in ids for name in images.values())
+
+    read, label_id = max(choices, key=pairs)
+    parsed = {path: read(name) for path, name in images.items()}
+    channels = sorted({channel for _, channel in parsed.values()} | set(channels or []))
+    examples = {channel: _hint(path, patient) for path, (patient, channel) in parsed.items()}
+    # A file whose name lacks the channel that all others have must not add one for everybody.
+    for channel in [channel for channel in channels if channel] or [""]:
+        pairing.expect("image", examples.get(channel, f"{{patient}}_{channel}"), channel)
+    for path, (patient, channel) in parsed.items():
+        if not channel and len(channels) > 1:
+            pairing.failures[patient] = (
+                f"The name of {pairing.root / path} tells no channel, unlike the other images'. "
+                "Rename or remove it."
+            )
+        pairing.add(patient, "image", path, channel)
+    if read is split_modality and len(channels) > 1:
+        pairing.channel_names["image"] = [channel for channel in channels if channel]
+    for path, name in labels.items():
+        pairing.expect("label", _hint(path, label_id(name)))
+        pairing.add(label_id(name), "label", path)
+    return pairing
+
+
+def _hint(path: Path, patient: str) -> str:
+    before, _, after = stem(path.as_posix()).rpartition(patient or path.name)
+    return f"{before}{{patient}}{after}{extension(path.name)}"
+
+
+def _look_like_channels(names: set[str]) -> bool:
+    modalities = Counter(
+        patient for patient, kind in map(split_modality, names) if patient and kind
+    )
+    numbers, words = _endings(names, numbered_channel), _endings(names, split_last_word)
+    numbered = len(numbers) > 1 and all({"0000", "0001"} <= found for found in numbers)
+    # Such as p1, p1_liver, p2 and p2_liver: most files come in sets that end in the same words.
+    worded = any(
+        len(found) > 1 and count > 1 and count * len(found) > len(names) / 2
+        for found, count in Counter(words).items()
+    )
+    return numbered or worded or max(modalities.values(), default=0) > 1
+
+
+def _endings(names: set[str], reading: Reading) -> list[frozenset[str]]:
+    """For each id, the endings that it occurs with."""
+    endings = defaultdict(set)
+    for patient, ending in map(reading, names):
+        endings[patient].add(ending)
+    return [frozenset(found) for found in endings.values()]

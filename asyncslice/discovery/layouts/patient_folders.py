@@ -1,0 +1,133 @@
+"""A folder per patient, as in BraTS, KiTS and TotalSegmentator."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asyncslice.discovery.cases import Pairing
+from asyncslice.discovery.layouts.ambiguity import AmbiguityError
+from asyncslice.discovery.layouts.flat import note_groups, note_left_out
+from asyncslice.discovery.names import is_label_name, is_role, split_modality, without_id
+from asyncslice.errors import ConversionError
+from asyncslice.formats.nifti.names import stem
+
+
+@dataclass
+class _Contents:
+    """One patient's files, each with its role: its name without the id."""
+
+    images: dict[Path, str] = field(default_factory=dict)
+    labels: dict[Path, str] = field(default_factory=dict)
+    masks: dict[Path, str] = field(default_factory=dict)
+    others: list[Path] = field(default_factory=list)
+
+
+def is_patient_folder(name: str, files: list[Path]) -> bool:
+    """Whether the names of a folder's own files tell roles, such as ct or seg, and no other id."""
+    roles = [without_id(stem(path.name), name) for path in files if len(path.parts) == 1]
+    return bool(roles) and all(is_role(role) or not role for role in roles)
+
+
+def pair_one_patient(root: Path, files: list[Path]) -> Pairing:
+    """The source is itself a patient's folder."""
+    return _pair(root, {Path(): files}, "one patient's folder")
+
+
+def pair_patient_folders(root: Path, files: list[Path]) -> Pairing:
+    """Each folder is a patient. Folders may be grouped, as in BraTS's HGG and LGG."""
+    grouped = all(len(path.parts) == 3 and path.name.startswith(path.parts[1]) for path in files)
+    grouped = grouped and not any(is_role(path.parts[1]) for path in files)
+    folders = defaultdict(list)
+    for path in files:
+        folders[Path(*path.parts[: 2 if grouped else 1])].append(path)
+    pairing = _pair(root, folders, "a folder per patient")
+    if _ids_are_in_file_names(folders):
+        raise AmbiguityError("either its folders or its files could be the patients")
+    # In VerSe one group holds the images and another the label maps of the same patients.
+    if len({folder.name for folder in folders}) == len(folders):
+        note_groups(pairing, list(folders))
+    return pairing
+
+
+def _ids_are_in_file_names(folders: dict[Path, list[Path]]) -> bool:
+    """As in train/a.nii and test/b.nii: plain words, over files that differ by more than a role."""
+    if any(letter.isdigit() for folder in folders for letter in folder.name):
+        return False
+    roles = {
+        role
+        for folder, files in folders.items()
+        for role in _sort_files(folder, folder.name, files).images.values()
+    }
+    return len({split_modality(role)[0] for role in roles if role and not is_role(role)}) > 1
+
+
+def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
+    patients = [
+        ((root / folder).name, _sort_files(folder, (root / folder).name, paths))
+        for folder, paths in folders.items()
+    ]
+    contents = [content for _, content in patients]
+    roles = [set(content.images.values()) for content in contents]
+    has_channels = max(map(len, roles)) > 1
+    has_labels = any(content.labels for content in contents)
+    has_masks = any(content.masks for content in contents)
+    others = [path for content in contents for path in content.others]
+    if not any(roles) and not others:
+        raise ConversionError(
+            f"{root} holds only label maps. Fetch the images too, which some datasets, such as "
+            "KiTS, leave to a download script. To convert label maps alone, name them with --field."
+        )
+    if not any(roles):
+        raise AmbiguityError("no image lies directly in a patient's folder")
+    if has_channels and not all(map(_are_modalities, roles)):
+        unclear = next(c for c in contents if not _are_modalities(set(c.images.values())))
+        names = ", ".join(path.as_posix() for path in list(unclear.images)[:3])
+        raise AmbiguityError(f"the roles of scans such as {names} are unclear")
+    if (has_labels and has_masks) or any(len(set(c.labels.values())) > 1 for c in contents):
+        raise AmbiguityError("a patient has more than one label map")
+    channels = sorted({split_modality(role)[1] for found in roles for role in found})
+    for path in others:
+        if split_modality(stem(path.name))[1] not in ("", *channels):
+            raise AmbiguityError(f"{path.as_posix()} is in a subfolder, but may be a channel")
+
+    pairing = Pairing(root, layout + (", with a mask per class" if has_masks else ""))
+    if has_channels:
+        pairing.channel_names["image"] = channels
+    for channel in channels if has_channels else [""]:
+        pairing.expect("image", f"a {channel or 'NIfTI'} scan in the folder {{patient}}", channel)
+    if has_labels or has_masks:
+        pairing.expect(
+            "label", f"{'masks' if has_masks else 'a label map'} in the folder {{patient}}"
+        )
+    for patient, content in patients:
+        for path, role in content.images.items():
+            pairing.add(patient, "image", path, split_modality(role)[1] if has_channels else "")
+        for path in content.labels:
+            pairing.add(patient, "label", path)
+        for path, role in content.masks.items():
+            pairing.add_mask(patient, "label", path, role)
+    note_left_out(pairing, others)
+    return pairing
+
+
+def _sort_files(folder: Path, patient: str, files: list[Path]) -> _Contents:
+    contents = _Contents()
+    for path in files:
+        parts, role = path.relative_to(folder).parts, without_id(stem(path.name), patient)
+        if len(parts) == 1:
+            (contents.labels if is_label_name(role) else contents.images)[path] = role
+        elif len(parts) == 2 and is_label_name(parts[0]):
+            contents.masks[path] = role
+        else:
+            contents.others.append(path)
+    # A lone label/p1.nii or masks/seg.nii names no class, so it is a whole label map.
+    if len(contents.masks) == 1 and all(is_role(r) or not r for r in contents.masks.values()):
+        contents.labels |= contents.masks
+        contents.masks = {}
+    return contents
+
+
+def _are_modalities(roles: set[str]) -> bool:
+    """Whether each name ends in a modality, after one and the same beginning."""
+    split = [split_modality(role) for role in roles]
+    return all(kind for _, kind in split) and len({beginning for beginning, _ in split}) <= 1
