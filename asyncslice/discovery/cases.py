@@ -30,11 +30,18 @@ class FieldSource:
 
 @dataclass(frozen=True)
 class Case:
-    """One patient: named fields on one grid."""
+    """One patient: named fields on one grid.
+
+    Attributes:
+        fields: Under `allow_unlabelled`, label fields may be absent.
+        frame: If set, a file with several time frames gives only this one, counted from 0. A file
+            with one frame is taken whole.
+    """
 
     id: str
     fields: dict[str, FieldSource]
     attributes: Attributes = field(default_factory=dict)
+    frame: int | None = None
 
     @property
     def reference(self) -> str:
@@ -53,7 +60,9 @@ class Cohort:
         class_names: By label field, the name of each value, keyed by the value as text.
         channel_names: By field, where the source names them.
         failures: By patient id, why that patient is not among the cases.
-        notes: What was left out or assumed, and what to do about it.
+        notes: Remarks that change nothing about the data.
+        warnings: What was left out or assumed, and what to do about it.
+        ignore_values: By label field, the value that the source gives to unannotated voxels.
     """
 
     root: str
@@ -65,6 +74,8 @@ class Cohort:
     channel_names: dict[str, list[str]]
     failures: dict[str, str]
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    ignore_values: dict[str, int] = field(default_factory=dict)
 
 
 class Pairing:
@@ -74,6 +85,8 @@ class Pairing:
         self.root = root
         self.layout = layout
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.ignore_values: dict[str, int] = {}
         self.failures: dict[str, str] = {}
         self.attributes: dict[str, Attributes] = {}
         self.class_names: dict[str, dict[str, str]] = {}
@@ -95,13 +108,19 @@ class Pairing:
         self._classes[name].add(class_name)
         self.add(patient, name, path, class_name)
 
-    def finish(self, labels: list[str] | None) -> Cohort:
+    def finish(
+        self,
+        labels: list[str] | None,
+        allow_unlabelled: bool,
+        known_roles: Mapping[str, bool],
+        known_classes: Mapping[str, Mapping[str, str]],
+    ) -> Cohort:
         """The cohort. `labels` names the label fields; None means `label`, if there is one."""
         fields = list(self._channels)
-        labels = self._choose_labels(fields, labels)
+        labels = self._choose_labels(fields, labels, known_roles)
         fields.sort(key=labels.__contains__)
         values = {
-            name: {class_name: value for value, class_name in enumerate(sorted(names), 1)}
+            name: _number_classes(names, known_classes.get(name, {}))
             for name, names in self._classes.items()
         }
         for name, numbered in values.items():
@@ -114,6 +133,7 @@ class Pairing:
                     if name in values
                     else FieldSource(self._stack(patient, name), name in labels)
                     for name in fields
+                    if not (allow_unlabelled and name in labels and self._lacks(patient, name))
                 }
             except ConversionError as error:
                 self.failures[patient] = str(error)
@@ -130,16 +150,25 @@ class Pairing:
             channel_names=self.channel_names,
             failures=dict(sorted(self.failures.items())),
             notes=self.notes,
+            warnings=self.warnings,
+            ignore_values={name: v for name, v in self.ignore_values.items() if name in labels},
         )
 
-    def _choose_labels(self, fields: list[str], wanted: list[str] | None) -> list[str]:
+    def _lacks(self, patient: str, name: str) -> bool:
+        return all(found != name for found, _ in self._files[patient])
+
+    def _choose_labels(
+        self, fields: list[str], wanted: list[str] | None, known: Mapping[str, bool]
+    ) -> list[str]:
         for name in fields:
             if name in _SAMPLE_KEYS:
                 raise UsageError(f"Every sample has the key {name!r}, so rename that field.")
         for name in wanted or []:
             if name not in fields:
                 raise UsageError(f"--label {name}: the fields are only {', '.join(fields)}.")
-        chosen = {"label"} if wanted is None else set(wanted)
+        chosen = set(wanted or [])
+        if wanted is None:
+            chosen = {name for name in fields if known.get(name, name == "label")}
         labels = [name for name in fields if name in chosen or name in self._classes]
         self.notes += [
             f"The field {name!r} is read as an image. If it is a label map, add --label {name}."
@@ -175,13 +204,21 @@ class Pairing:
 
     def _note_absent_masks(self, cases: list[Case]) -> None:
         for name, classes in self._classes.items():
-            short = [case.id for case in cases if len(case.fields[name].classes) < len(classes)]
+            having = [case for case in cases if name in case.fields]
+            short = [case.id for case in having if len(case.fields[name].classes) < len(classes)]
             if short:
                 absent = sorted(classes - {channel for _, channel in self._files[short[0]]})
                 self.notes.append(
                     f"Masks are missing for {len(short)} of the patients: {short[0]!r} has none "
                     f"for {', '.join(absent[:5])}. Such classes count as absent from the scan."
                 )
+
+
+def _number_classes(names: set[str], known: Mapping[str, str]) -> dict[str, int]:
+    values = {name: int(value) for value, name in known.items() if name in names}
+    first = max(map(int, known), default=0) + 1
+    values |= {name: value for value, name in enumerate(sorted(names - values.keys()), first)}
+    return dict(sorted(values.items(), key=lambda entry: entry[1]))
 
 
 def failure_error(failures: Mapping[str, str], remedy: str = "") -> ConversionError:

@@ -1,7 +1,7 @@
 """From a SOURCE to its patients."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asyncslice.discovery.cases import Cohort, Pairing, failure_error
@@ -21,7 +21,13 @@ def discover(
     *,
     field: FieldPatterns | None = None,
     label: str | Sequence[str] | None = None,
+    allow_unlabelled: bool = False,
+    attributes: str | os.PathLike[str] | None = None,
+    frames: str | None = None,
+    series: str | Sequence[str] | Mapping[str, str] | None = None,
     skip_errors: bool = False,
+    known_roles: Mapping[str, bool] | None = None,
+    known_classes: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Cohort:
     """Pair the files of a source by patient id. No scan is opened.
 
@@ -31,7 +37,15 @@ def discover(
             or as a mapping from each name to one pattern or to one per channel.
         label: The fields that are label maps; "none" or an empty list for no field. By default,
             the field `label` if there is one.
+        allow_unlabelled: Keep the patients that have no file for a label field.
+        attributes: A table whose columns are joined to the patients by id.
+        frames: "patients" makes each time frame of a 4D file a patient.
+        series: Which DICOM series to take, where a patient has several.
         skip_errors: List incomplete patients in `Cohort.failures`, and do not raise.
+        known_roles: By field, whether an existing store has it as a label map. Only `label`
+            overrules this.
+        known_classes: An existing store's `class_names`. Merged masks keep these values, and new
+            classes take the values after them.
     """
     path = absolute(source)
     patterns = parse_patterns(field)
@@ -43,7 +57,9 @@ def discover(
         raise UsageError(f"--field patterns apply to a folder, but {path} is a file.")
     else:
         pairing = _read_file(path)
-    cohort = pairing.finish(parse_labels(label))
+    cohort = pairing.finish(
+        parse_labels(label), allow_unlabelled, known_roles or {}, known_classes or {}
+    )
     if cohort.failures and not (skip_errors and cohort.cases):
         remedy = f"The source was read as: {cohort.layout}. If that is wrong, describe it with "
         raise failure_error(
