@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -66,6 +66,15 @@ def value_counts(voxels: Array) -> tuple[Array, Array]:
     values = present.astype(bits).view(voxels.dtype)
     order = np.argsort(values)
     return values[order], histogram[present][order]
+
+
+def smallest_label_dtype(low: float, high: float) -> np.dtype[Any]:
+    """The first of the integer types that torch can compute with that holds a range."""
+    for name in ("uint8", "int16", "int32"):
+        limits = np.iinfo(np.dtype(name))
+        if limits.min <= low and high <= limits.max:
+            return np.dtype(name)
+    return np.dtype("int64")
 
 
 def _is_narrow(voxels: Array) -> bool:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, open_argument
+from asyncslice.store.catalog import Catalog
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
 
@@ -63,12 +64,7 @@ def describe(store: Store) -> dict[str, Any]:
             }
             for name in settings.fields
         },
-        "classes": {
-            name: _describe_classes(
-                records, name, settings.planes[0], settings.class_names.get(name, {})
-            )
-            for name in settings.labels
-        },
+        "classes": {name: _describe_classes(catalog, records, name) for name in settings.labels},
         "patients": patients,
     }
 
@@ -89,14 +85,17 @@ def _describe_patient(record: PatientRecord) -> dict[str, Any]:
 
 
 def _describe_classes(
-    records: list[PatientRecord], field: str, plane: str, names: dict[str, str]
+    catalog: Catalog, records: list[PatientRecord], field: str
 ) -> list[dict[str, Any]]:
+    names = catalog.settings.class_names.get(field, {})
     totals: dict[str, Counter[int]] = {key: Counter() for key in ("patients", "slices", "voxels")}
     for record in records:
-        classes, counts = record.labels[field].classes, record.labels[field].counts[plane]
-        totals["patients"].update(classes)
-        for key, sums in ("slices", (counts > 0).sum(0)), ("voxels", counts.sum(0, np.int64)):
-            totals[key].update(dict(zip(classes, sums.tolist(), strict=True)))
+        counts = catalog.class_counts(record, field, catalog.settings.planes[0])
+        totals["patients"].update(counts.present)
+        places = np.unique(counts.classes, return_inverse=True)[1]
+        for key, weights in ("slices", None), ("voxels", counts.voxels):
+            sums = np.bincount(places, weights).astype(np.int64)
+            totals[key].update(dict(zip(counts.present, sums.tolist(), strict=True)))
     # A class that is named but never occurs is worth seeing.
     values = sorted((totals["patients"].keys() | map(int, names)) - {0})
     return [

@@ -107,7 +107,7 @@ def _positions(record: PatientRecord, plane: str, label: str, count: int) -> lis
     """Stored positions in the source file's order, among the labelled slices if there are any."""
     positions = list(range(record.geometry.stack_shape(plane)[0]))
     if label in record.labels:
-        positions = np.flatnonzero(record.labels[label].counts[plane].any(1)).tolist() or positions
+        positions = np.unique(record.labels[label].values[plane].slices).tolist() or positions
     return sorted(_spread(positions, count), reverse=record.geometry.is_flipped(plane))
 
 

@@ -10,19 +10,18 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.alignment import Volume, load_field
+from asyncslice.conversion.counting import describe_labels
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
 from asyncslice.formats.nifti.header import parse_header
-from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import channel_statistics, value_counts
+from asyncslice.grid import Geometry
+from asyncslice.statistics import channel_statistics
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import Receipt, write_receipt
-from asyncslice.store.records import ClassCounts, FieldRecord, PatientRecord
-from asyncslice.store.writer import Image, iter_slices, write_image
+from asyncslice.store.records import FieldRecord, PatientRecord
+from asyncslice.store.writer import Image, write_image
 
 _SPACE_UNITS = {1: "meter", 3: "micrometer"}
-# Counts are kept per slice and class, so an image mistaken for a label map would swell the catalog.
-_MOST_CLASSES = 65536
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,16 @@ def convert_patient(job: Job, staging: Path) -> Converted:
                 f"{job.case.fields[name].files[0]} changed during the conversion. Run it again."
             )
         if job.case.fields[name].is_label:
-            labels[name] = _count_classes(job, name, volume.voxels)
+            labels[name] = describe_labels(
+                volume.voxels, job.info.geometry, job.options.planes, job.case.fields[name].files[0]
+            )
         fields[name] = _write_field(job, name, volume, root, f"{job.folder}/{folder}")
         warnings |= _voxel_warnings(job, name, volume, fields[name])
         del volume
-    record = PatientRecord(job.case.id, job.info.geometry, fields, labels, {}, job.sources)
+    annotated = {name: source.classes for name, source in job.case.fields.items() if source.classes}
+    record = PatientRecord(
+        job.case.id, job.info.geometry, fields, labels, {}, job.sources, bool(labels), annotated
+    )
     write_receipt(root / job.folder, Receipt(record, job.options.per_patient()))
     return Converted(root / job.folder, record, warnings)
 
@@ -88,29 +92,6 @@ def _stored_header(geometry: Geometry, volume: Volume, is_label: bool) -> Any:
     code = int(source["sform_code"] or source["qform_code"]) or "aligned"
     header.set_sform(np.array(geometry.affine), code)
     return header
-
-
-def _count_classes(job: Job, name: str, voxels: Array) -> ClassCounts:
-    geometry = job.info.geometry
-    classes: set[int] = set()
-    found: dict[str, list[tuple[Array, Array]]] = {plane: [] for plane in job.options.planes}
-    for plane, slices in found.items():
-        for pixels in iter_slices(geometry.stack(voxels, plane)):
-            values, sizes = value_counts(pixels)
-            slices.append((values[values != 0], sizes[values != 0]))
-            classes.update(slices[-1][0].tolist())
-            if len(classes) > _MOST_CLASSES:
-                raise ConversionError(
-                    f"{job.case.fields[name].files[0]} has over {_MOST_CLASSES:,} values, "
-                    "too many for a label map. To keep it as an image field, pass --label none."
-                )
-    ordered = np.array(sorted(classes), voxels.dtype)
-    counts = {}
-    for plane, slices in found.items():
-        counts[plane] = np.zeros((len(slices), len(ordered)), np.uint32)
-        for row, (values, sizes) in zip(counts[plane], slices, strict=True):
-            row[np.searchsorted(ordered, values)] = sizes
-    return ClassCounts(tuple(ordered.tolist()), counts)
 
 
 def _voxel_warnings(job: Job, name: str, volume: Volume, record: FieldRecord) -> dict[str, str]:

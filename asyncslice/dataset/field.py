@@ -13,7 +13,8 @@ from asyncslice.dataset.normalizing import Normalizer, WholeWindow, per_channel
 from asyncslice.dataset.recipe import Normalization, Recipe
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
-from asyncslice.sources.base import Stack, smallest_label_dtype
+from asyncslice.sources.base import Stack
+from asyncslice.statistics import smallest_label_dtype
 
 _FLOAT32_EXACT = 2**23
 

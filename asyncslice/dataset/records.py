@@ -7,9 +7,9 @@ from typing import Any
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.index import SliceIndex
 from asyncslice.errors import UsageError
-from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
 from asyncslice.sources.base import Source
+from asyncslice.store.counts import ClassCounts
 
 _KEYS = ("patient", "slice", "foreground", "classes")
 
@@ -37,7 +37,7 @@ class _PatientFacts:
         return self._source.attributes(self._number)
 
     @cached_property
-    def labels(self) -> tuple[tuple[int, ...], Array]:
+    def labels(self) -> ClassCounts:
         return self._source.class_counts(self._number, label_field(self._source))
 
 
@@ -55,13 +55,12 @@ class SliceRecord(Mapping[str, Any]):
     @property
     def foreground(self) -> int:
         """How many voxels have a label other than 0."""
-        return int(self._facts.labels[1][self.slice].sum())
+        return int(self._facts.labels.of(self.slice)[1].sum())
 
     @property
     def classes(self) -> tuple[int, ...]:
         """The labels other than 0 that occur."""
-        classes, counts = self._facts.labels
-        return tuple(classes[place] for place in counts[self.slice].nonzero()[0])
+        return tuple(self._facts.labels.of(self.slice)[0].tolist())
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key) if key in _KEYS else self._facts.attributes[key]

@@ -109,9 +109,9 @@ def _labelled(
     index = dataset.index
     pairs = [np.empty((2, 0), np.int64)]
     for group in group_by(index.patients):
-        classes, counts = dataset.source.class_counts(int(index.patients[group[0]]), field)
-        rows, columns = counts[index.slices[group]].nonzero()
-        pairs.append(np.stack([group[rows], np.array(classes, np.int64)[columns]]))
+        counts = dataset.source.class_counts(int(index.patients[group[0]]), field)
+        rows, classes = counts.pairs(index.slices[group])
+        pairs.append(np.stack([group[rows], classes.astype(np.int64)]))
     samples, values = np.concatenate(pairs, axis=1)
     present = np.unique(values).tolist()
     if not present:

@@ -10,6 +10,7 @@ import numpy as np
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics, channel_statistics
+from asyncslice.store.counts import ClassCounts
 from asyncslice.store.records import Attribute
 
 # How many reads of a latency-bound source one process has under way at once.
@@ -79,6 +80,7 @@ class Source(ABC):
         shapes: Each patient's slice height and width, likewise.
         fields: The field names, likewise.
         labels: The fields that are label maps.
+        ignore_values: By label field, the value of voxels that nobody annotated, if it has one.
         loads_volumes: Whether `open` loads whole volumes, and so is costly.
         latency_bound: Whether reads spend their time waiting, so that many should run at once.
     """
@@ -91,6 +93,8 @@ class Source(ABC):
     fields: tuple[str, ...] | None = None
     labels: tuple[str, ...]
     class_names: Mapping[str, Mapping[str, str]] = {}
+    channel_names: Mapping[str, Sequence[str]] = {}
+    ignore_values: Mapping[str, int] = {}
     loads_volumes = False
     latency_bound = False
 
@@ -114,25 +118,24 @@ class Source(ABC):
         """A patient's columns in the manifest."""
         return {}
 
+    def labelled(self, patient: int) -> bool:
+        """Whether a patient came with a label map."""
+        return bool(self.labels)
+
+    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
+        """The classes that a patient had a mask for; None for a whole map, which has them all."""
+        return None
+
     def geometry(self, patient: int) -> Geometry:
         """How a patient lies in space and in its source file."""
         raise UsageError(
             f"{self.name} has no NIfTI geometry. Use a converted store or SliceDataset.from_nifti."
         )
 
-    def class_counts(self, patient: int, field: str) -> tuple[tuple[int, ...], Array]:
-        """A label field's classes, and their (slices, classes) voxel counts by source index."""
+    def class_counts(self, patient: int, field: str) -> ClassCounts:
+        """The classes in each slice of a label field, by source index."""
         raise UsageError(
             f"Which slices hold a label is known only after conversion, and {self.name} is not "
             "converted. Run `asyncslice-convert SOURCE STORE` and open the store, or look at the "
             "samples themselves with dataset.filter(fn, load=True)."
         )
-
-
-def smallest_label_dtype(low: float, high: float) -> np.dtype[Any]:
-    """The first of the integer types that torch can compute with that holds a range."""
-    for name in ("uint8", "int16", "int32"):
-        limits = np.iinfo(np.dtype(name))
-        if limits.min <= low and high <= limits.max:
-            return np.dtype(name)
-    return np.dtype("int64")

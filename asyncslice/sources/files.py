@@ -14,7 +14,8 @@ from asyncslice.alignment import ReadOptions, inspect_case, load_field
 from asyncslice.discovery import Case, Cohort
 from asyncslice.errors import AsyncSliceWarning, ConversionError
 from asyncslice.grid import Geometry
-from asyncslice.sources.base import ArrayStack, Source, Stack, smallest_label_dtype
+from asyncslice.sources.base import ArrayStack, Source, Stack
+from asyncslice.statistics import smallest_label_dtype
 from asyncslice.store.records import Attribute
 
 

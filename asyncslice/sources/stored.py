@@ -8,8 +8,10 @@ import numpy as np
 
 from asyncslice.checks import listing
 from asyncslice.errors import UsageError
-from asyncslice.grid import PLANES, Array, Geometry
-from asyncslice.sources.base import Source, Stack, smallest_label_dtype
+from asyncslice.grid import PLANES, Geometry
+from asyncslice.sources.base import Source, Stack
+from asyncslice.statistics import smallest_label_dtype
+from asyncslice.store.counts import ClassCounts
 from asyncslice.store.records import Attribute, PatientRecord
 from asyncslice.store.store import Store
 
@@ -50,6 +52,8 @@ class StoreSource(Source):
         self.fields = tuple(settings.fields)
         self.labels = tuple(settings.labels)
         self.class_names = settings.class_names
+        self.channel_names = settings.channel_names
+        self.ignore_values = settings.ignore_values
         self.latency_bound = store.storage.latency_bound
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
@@ -68,14 +72,19 @@ class StoreSource(Source):
     def attributes(self, patient: int) -> Mapping[str, Attribute]:
         return self._store.catalog.attributes(patient)
 
+    def labelled(self, patient: int) -> bool:
+        return self._store.catalog.record(patient, labels=False).labelled
+
+    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
+        return self._store.catalog.record(patient, labels=False).annotated.get(field)
+
     def geometry(self, patient: int) -> Geometry:
         return self._store.catalog.record(patient, labels=False).geometry
 
-    def class_counts(self, patient: int, field: str) -> tuple[tuple[int, ...], Array]:
+    def class_counts(self, patient: int, field: str) -> ClassCounts:
         record = self._store.catalog.record(patient)
-        entry = record.labels[field]
-        counts = entry.counts[self.plane]
-        return entry.classes, counts[::-1] if record.geometry.is_flipped(self.plane) else counts
+        counts = self._store.catalog.class_counts(record, field, self.plane)
+        return counts.flipped() if record.geometry.is_flipped(self.plane) else counts
 
     def _missing_plane(self) -> UsageError:
         if self.plane not in PLANES:

@@ -4,10 +4,8 @@ The first line describes the whole store, each further line is one patient, and 
 checksum of the rest. Patients are parsed only when asked for, so opening is quick at any size.
 """
 
-import base64
 import json
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from operator import index
@@ -16,14 +14,19 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 
-from asyncslice.errors import StoreError
-from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import ChannelStatistics
+from asyncslice.errors import ConversionError, StoreError
+from asyncslice.grid import Array
 from asyncslice.store.codec import COMPRESSIONS
-from asyncslice.store.records import Attribute, ClassCounts, FieldRecord, PatientRecord, Shard
+from asyncslice.store.counts import ClassCounts
+from asyncslice.store.encoding import MALFORMED, decode_record, encode_record, from_json, json_line
+from asyncslice.store.records import Attribute, PatientRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CATALOG_KEY = "catalog.jsonl"
+MAX_CATALOG_BYTES = 1 << 30
+MAX_LINE_BYTES = 64 << 20
+# Readers of version 1 refuse an unknown key in "settings", but pass over one beside it.
+_BESIDE_SETTINGS = ("ignore_values", "one_hot")
 _DTYPES = {np.dtype(code).name for code in np.typecodes["AllInteger"] + "efd"}
 _OPENING = b'{"asyncslice":'
 _CLOSING = b'{"crc32c":"%08x"}\n'
@@ -41,6 +44,9 @@ class StoreSettings:
         class_names: By label field, the name of each value, keyed by the value as text.
         channel_names: By field.
         conversion: The converter's JSON note of its source and other options.
+        ignore_values: By label field, the value of voxels that nobody annotated, if it has one.
+        one_hot: The label fields whose channels are the classes, each with its background channel
+            or None. The other channels are the classes 1, 2 and so on.
     """
 
     planes: list[str]
@@ -50,28 +56,32 @@ class StoreSettings:
     class_names: dict[str, dict[str, str]] = field(default_factory=dict)
     channel_names: dict[str, list[str]] = field(default_factory=dict)
     conversion: dict[str, Any] = field(default_factory=dict)
+    ignore_values: dict[str, int] = field(default_factory=dict)
+    one_hot: dict[str, int | None] = field(default_factory=dict)
 
 
 class Catalog:
     """A parsed catalog. Patients are numbered in the order of their ids.
 
     Attributes:
+        version: The format version, which is the oldest that can describe this store.
         shapes: By plane, a (patients, 3) array of slice count, height and width.
         ranges: By field, the least and greatest value in the store.
         digests: Per patient, a checksum of the voxels' checksums and scaling.
     """
 
     def __init__(self, data: bytes, location: str) -> None:
-        _check(data, location)
+        self.version = _check(data, location)
         self._location = location
         # As an array, the text reaches the workers through shared memory and not as copies.
         self._text = np.frombuffer(data, np.uint8)
-        self._ends = np.flatnonzero(self._text == ord("\n"))
         try:
-            head = json.loads(data[: self._ends[0]])
-            self.settings = StoreSettings(**head["settings"])
+            head = json.loads(data[: _line_end(data, 0)])
+            beside = {key: head[key] for key in _BESIDE_SETTINGS if key in head}
+            self.settings = from_json(StoreSettings, head["settings"] | beside)
             self.patients: list[str] = head["patients"]
             count = len(self.patients)
+            self._ends = _line_ends(data, count + 2)
             self.shapes = {
                 plane: np.array(head["shapes"][plane], np.int64).reshape(count, 3)
                 for plane in self.settings.planes
@@ -79,7 +89,7 @@ class Catalog:
             self.ranges = {name: _pair(*head["ranges"][name]) for name in self.settings.fields}
             self.digests = np.array(head["digests"], np.uint32).reshape(count)
             self._check_head()
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise _damaged(location, f"its first line is malformed ({error!r})") from error
 
     def __len__(self) -> int:
@@ -94,7 +104,7 @@ class Catalog:
         try:
             record = decode_record(line, labels=labels)
             self._check_record(patient, record, labels)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             problem = f"the line of patient {self.patients[patient]!r} is malformed ({error!r})"
             raise _damaged(self._location, problem) from error
         return record
@@ -103,15 +113,36 @@ class Catalog:
         """One patient's attributes."""
         return self.record(patient, labels=False).attributes
 
+    def class_counts(self, record: PatientRecord, field: str, plane: str) -> ClassCounts:
+        """The classes in each slice, in stored order. The ignore value is no class."""
+        label, settings = record.labels[field], self.settings
+        counts = label.values[plane]
+        if field in settings.ignore_values:
+            _, height, width = record.geometry.stack_shape(plane)
+            size = len(record.fields[field].statistics) * height * width
+            counts = counts.ignoring(settings.ignore_values[field], size)
+        if field not in settings.one_hot or counts.ignored.all():
+            return counts
+        counts, background = label.channels[plane], settings.one_hot[field]
+        if background is None:
+            return counts
+        channels = counts.classes - 1
+        return counts.relabelled(
+            np.where(channels == background, 0, channels + (channels < background))
+        )
+
     # The checksum catches accidents. These catch a catalog that another program has written.
 
     def _check_head(self) -> None:
         settings = self.settings
-        _require(len(self._ends) == len(self) + 2, "number of lines")
         _require(settings.compression in COMPRESSIONS, "compression")
         for names in (self.patients, settings.planes, settings.fields):
             _require({*map(type, names)} == {str} and len({*names}) == len(names), "names")
         _require({*settings.labels} <= {*settings.fields} - {"patient", "slice"}, "labels")
+        for values in (settings.ignore_values, settings.one_hot):
+            _require(values.keys() <= {*settings.labels}, "label settings")
+        _require(all(type(value) is int for value in settings.ignore_values.values()), "ignore")
+        _require({*map(type, settings.one_hot.values())} <= {int, type(None)}, "one-hot")
         # A slice's checksum takes more than four bytes of text.
         fitting = (
             one.min() > 0 and one[:, 0].sum() < self._text.size for one in self.shapes.values()
@@ -131,7 +162,9 @@ class Catalog:
                 _require(shard.key.isprintable() and ".." not in shard.key.split("/"), "shard key")
                 _require(0 < index(shard.size) < 2**62, "shard size")
             for name in self.settings.labels if labels else ():
-                _require(plane in record.labels[name].counts, "class counts")
+                label = record.labels[name]
+                _require(plane in label.values, "class counts")
+                _require(plane in label.channels or name not in self.settings.one_hot, "channels")
         for entry in record.fields.values():
             _require(entry.dtype in _DTYPES and bool(entry.statistics), "type")
             _require(math.isfinite(entry.slope) and math.isfinite(entry.intercept), "scaling")
@@ -140,9 +173,12 @@ class Catalog:
 def encode_catalog(settings: StoreSettings, records: Sequence[PatientRecord]) -> bytes:
     """The content of a catalog file."""
     records = sorted(records, key=lambda record: record.id)
+    described = asdict(settings)
+    beside = {key: value for key in _BESIDE_SETTINGS if (value := described.pop(key))}
     head = {
-        "asyncslice": FORMAT_VERSION,
-        "settings": asdict(settings),
+        "asyncslice": needed_version(settings, records),
+        "settings": described,
+        **beside,
         "patients": [record.id for record in records],
         "shapes": {
             plane: [record.geometry.stack_shape(plane) for record in records]
@@ -151,81 +187,26 @@ def encode_catalog(settings: StoreSettings, records: Sequence[PatientRecord]) ->
         "ranges": {name: _range(records, name) for name in settings.fields},
         "digests": [_digest(record) for record in records],
     }
-    body = b"".join([_line(head), *map(encode_record, records)])
+    lines = [json_line(head), *map(encode_record, records)]
+    sizes = [*map(len, lines), _CLOSING_SIZE]
+    if sum(sizes) > MAX_CATALOG_BYTES or max(sizes) > MAX_LINE_BYTES:
+        raise ConversionError(
+            f"The catalog would take {sum(sizes):,} bytes, and its longest line {max(sizes):,}. "
+            f"The limits are {MAX_CATALOG_BYTES:,} and {MAX_LINE_BYTES:,}. Convert the patients "
+            "to several stores, and join those with asyncslice.concat."
+        )
+    body = b"".join(lines)
     return body + _CLOSING % int(crc32c(body))
 
 
-def encode_record(record: PatientRecord) -> bytes:
-    """One patient as a line of JSON."""
-    value = asdict(record)
-    value["geometry"]["header"] = _pack(record.geometry.header)
-    for entry in value["fields"].values():
-        for shard in entry["shards"].values():
-            shard["checksums"] = base64.b64encode(shard["checksums"].astype("<u4")).decode()
-    for entry in value["labels"].values():
-        entry["counts"] = {
-            plane: _pack(counts.T.astype("<u4").tobytes())
-            for plane, counts in entry["counts"].items()
-        }
-    return _line(value)
+def needed_version(settings: StoreSettings, records: Sequence[PatientRecord]) -> int:
+    """1, unless a reader of version 1 would fail on a chunk or take a missing map for a class."""
+    unlabelled = any(() in record.annotated.values() for record in records)
+    return 2 if unlabelled or settings.compression == "delta" else 1
 
 
-def decode_record(line: bytes, *, labels: bool = True) -> PatientRecord:
-    """The inverse of `encode_record`."""
-    value = json.loads(line)
-    grid = value["geometry"]
-    geometry = Geometry(
-        shape=tuple(grid["shape"]),
-        affine=tuple(map(tuple, grid["affine"])),
-        orientation=tuple(map(tuple, grid["orientation"])),
-        planes=grid["planes"],
-        header=_unpack(grid["header"]),
-    )
-    counted = value["labels"] if labels else {}
-    return PatientRecord(
-        id=value["id"],
-        geometry=geometry,
-        fields={name: _decode_field(entry) for name, entry in value["fields"].items()},
-        labels={name: _decode_counts(entry, geometry) for name, entry in counted.items()},
-        attributes=value["attributes"],
-        sources=value["sources"],
-    )
-
-
-def _decode_field(entry: dict[str, Any]) -> FieldRecord:
-    return FieldRecord(
-        dtype=entry["dtype"],
-        slope=entry["slope"],
-        intercept=entry["intercept"],
-        statistics=tuple(ChannelStatistics(**channel) for channel in entry["statistics"]),
-        shards={
-            plane: Shard(shard["key"], shard["size"], _uint32(base64.b64decode(shard["checksums"])))
-            for plane, shard in entry["shards"].items()
-        },
-    )
-
-
-def _decode_counts(entry: dict[str, Any], geometry: Geometry) -> ClassCounts:
-    classes = tuple(entry["classes"])
-    counts = {
-        plane: _uint32(_unpack(text)).reshape(len(classes), geometry.stack_shape(plane)[0]).T
-        for plane, text in entry["counts"].items()
-    }
-    return ClassCounts(classes, counts)
-
-
-_MALFORMED = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    RecursionError,
-    zlib.error,
-)
-
-
-def _check(data: bytes, location: str) -> None:
+def _check(data: bytes, location: str) -> int:
+    """The format version of a catalog that is whole."""
     # The version comes first, because a later format may be checksummed in another way.
     version = data[len(_OPENING) : len(_OPENING) + 8].partition(b",")[0]
     if not data.startswith(_OPENING) or not version.isdigit() or int(version) < 1:
@@ -236,8 +217,25 @@ def _check(data: bytes, location: str) -> None:
             f"of asyncslice reads up to version {FORMAT_VERSION}. Upgrade asyncslice, or convert "
             "the scans again with this release."
         )
+    if len(data) > MAX_CATALOG_BYTES:
+        raise _damaged(location, f"it is larger than the limit of {MAX_CATALOG_BYTES:,} bytes")
     if data[-_CLOSING_SIZE:] != _CLOSING % crc32c(memoryview(data)[:-_CLOSING_SIZE]):
         raise _damaged(location, "it fails its checksum")
+    return int(version)
+
+
+def _line_end(data: bytes, start: int) -> int:
+    end = data.find(b"\n", start, start + MAX_LINE_BYTES)
+    if end < 0:
+        raise ValueError(f"a line is missing, or longer than the limit of {MAX_LINE_BYTES:,} bytes")
+    return end
+
+
+def _line_ends(data: bytes, count: int) -> Array:
+    end = -1
+    ends = np.fromiter((end := _line_end(data, end + 1) for _ in range(count)), np.int64, count)
+    _require(end == len(data) - 1, "number of lines")
+    return ends
 
 
 def _require(condition: bool, what: str) -> None:
@@ -268,19 +266,3 @@ def _digest(record: PatientRecord) -> int:
 
 def _pair(low: float, high: float) -> tuple[float, float]:
     return float(low), float(high)
-
-
-def _line(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode() + b"\n"
-
-
-def _pack(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
-
-
-def _unpack(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text))
-
-
-def _uint32(data: bytes) -> Array:
-    return np.frombuffer(data, "<u4")

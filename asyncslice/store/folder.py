@@ -105,7 +105,7 @@ class StoreFolder:
 
     def mark(self, conversion: dict[str, Any]) -> None:
         """Make the folder a store, and note how it is converted."""
-        marker = {"version": FORMAT_VERSION, "conversion": conversion}
+        marker = {"version": 1, "conversion": conversion}
         self._replace(GROUP_KEY, encode_group({"asyncslice": marker}))
 
     def withdraw_catalog(self) -> None:

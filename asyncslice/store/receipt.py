@@ -7,7 +7,7 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
-from asyncslice.store.catalog import decode_record, encode_record
+from asyncslice.store.encoding import decode_record, encode_record
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import GROUP_KEY
 from asyncslice.store.writer import image_files, write_group

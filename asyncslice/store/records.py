@@ -1,10 +1,11 @@
 """What the catalog knows about one patient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics
+from asyncslice.store.counts import ClassCounts
 
 Attribute = str | int | float | bool | None
 
@@ -43,16 +44,27 @@ class FieldRecord:
 
 
 @dataclass(frozen=True)
-class ClassCounts:
-    """How many voxels of each class each slice of a label field holds.
+class LabelRecord:
+    """What one label map holds, slice by slice in stored order.
+
+    These are the plain voxels, so they stay true when the store's ignore value or its reading of
+    channels changes. `Catalog.class_counts` turns them into counts of classes.
 
     Attributes:
-        classes: The values other than 0 that occur, ascending.
-        counts: By plane, a (slices, classes) array in stored order.
+        values: By plane, the voxels of each value other than 0, over all channels.
+        channels: By plane, the voxels other than 0 of each channel, numbered from 1. Empty unless
+            the map may be one-hot: it has several channels and at most one value besides 0.
+        background: The channel, from 0, that looks like the background of a one-hot map.
     """
 
-    classes: tuple[int, ...]
-    counts: dict[str, Array]
+    values: dict[str, ClassCounts]
+    channels: dict[str, ClassCounts] = field(default_factory=dict)
+    background: int | None = None
+
+    @property
+    def present(self) -> tuple[int, ...]:
+        """The values other than 0 that occur, ascending."""
+        return next(iter(self.values.values())).present
 
 
 @dataclass(frozen=True)
@@ -60,16 +72,21 @@ class PatientRecord:
     """One patient.
 
     Attributes:
-        labels: Class counts of the fields that are label maps.
+        labels: By label field.
         sources: By field, the converter's JSON description of the files it came from.
+        labelled: Whether the patient came with a label map.
+        annotated: By label field, the classes that the patient had a mask for; none if its map is
+            missing. A field that is not listed came as a whole label map, with every class.
     """
 
     id: str
     geometry: Geometry
     fields: dict[str, FieldRecord]
-    labels: dict[str, ClassCounts]
+    labels: dict[str, LabelRecord]
     attributes: dict[str, Attribute]
     sources: dict[str, Any]
+    labelled: bool = True
+    annotated: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def folder(self) -> str:
@@ -79,4 +96,4 @@ class PatientRecord:
     @property
     def shards(self) -> list[Shard]:
         """Those of every field and plane."""
-        return [shard for field in self.fields.values() for shard in field.shards.values()]
+        return [shard for entry in self.fields.values() for shard in entry.shards.values()]

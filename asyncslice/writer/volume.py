@@ -7,7 +7,7 @@ import numpy as np
 from asyncslice.alignment.orientation import reorient
 from asyncslice.dataset.field import centre
 from asyncslice.grid import Array, Geometry
-from asyncslice.sources.base import smallest_label_dtype
+from asyncslice.statistics import smallest_label_dtype
 
 _FLOAT64_EXACT = 2**53
 

@@ -101,11 +101,13 @@ def test_class_counts_of_each_plane(tmp_path, store):
     save(tmp_path / "in/a_seg.nii", label)
     convert(tmp_path / "in", store, plane=PLANES)
     found = record(store).labels["label"]
-    assert found.classes == (-200, 200, 400, 600)
+    assert found.present == (-200, 200, 400, 600)
     for plane, axis in zip(PLANES, (2, 1, 0), strict=True):
         stack = np.moveaxis(label, axis, 0)
-        expected = [[(pixels == value).sum() for value in found.classes] for pixels in stack]
-        np.testing.assert_array_equal(found.counts[plane], expected)
+        expected = [[(pixels == value).sum() for value in found.present] for pixels in stack]
+        counts, dense = found.values[plane], np.zeros_like(expected)
+        dense[counts.slices, np.searchsorted(found.present, counts.classes)] = counts.voxels
+        np.testing.assert_array_equal(dense, expected)
         np.testing.assert_array_equal(slices(store, "a", "label", plane)[0], stack.swapaxes(1, 2))
 
 

@@ -1,0 +1,71 @@
+"""Counting what each slice of a label map holds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from asyncslice.errors import ConversionError
+from asyncslice.grid import Array, Geometry
+from asyncslice.statistics import value_counts
+from asyncslice.store.counts import ClassCounts
+from asyncslice.store.encoding import MAX_CLASSES, MAX_COUNTS, MAX_NONZERO_COUNTS
+from asyncslice.store.records import LabelRecord
+from asyncslice.store.writer import iter_slices
+
+
+def describe_labels(
+    voxels: Array, geometry: Geometry, planes: Sequence[str], file: str
+) -> LabelRecord:
+    """Count (c, z, y, x) voxels by value, and by channel where they may be one-hot."""
+    stacks = {plane: geometry.stack(voxels, plane) for plane in planes}
+    record = LabelRecord({plane: _count_values(stack, file) for plane, stack in stacks.items()})
+    if not may_be_one_hot(record, len(voxels)):
+        return record
+    channels = {plane: _count_channels(stack) for plane, stack in stacks.items()}
+    return LabelRecord(record.values, channels, _background_channel(voxels))
+
+
+def may_be_one_hot(record: LabelRecord, channels: int) -> bool:
+    """Whether a label map is several binary masks."""
+    return channels > 1 and len(record.present) <= 1
+
+
+def _count_values(stack: Array, file: str) -> ClassCounts:
+    depth, entries, found = stack.shape[1], 0, []
+    classes: set[int] = set()
+    for pixels in iter_slices(stack):
+        values, sizes = value_counts(pixels)
+        found.append((values, sizes))
+        classes.update(values[values != 0].tolist())
+        entries += len(values)
+        # An image that is mistaken for a label map would swell the catalog.
+        if len(classes) > min(MAX_CLASSES, MAX_COUNTS // depth):
+            raise _too_many(file, f"{min(MAX_CLASSES, MAX_COUNTS // depth):,} values")
+        if entries > MAX_NONZERO_COUNTS:
+            raise _too_many(file, f"{MAX_NONZERO_COUNTS:,} pairs of a slice and a value")
+    slices = np.repeat(np.arange(depth), [len(values) for values, _ in found])
+    values, sizes = map(np.concatenate, zip(*found, strict=True))
+    return ClassCounts.from_entries(slices, values, sizes, depth)
+
+
+def _too_many(file: str, what: str) -> ConversionError:
+    return ConversionError(
+        f"{file} has over {what}, too many for a label map. To keep it as an image field, pass "
+        "--label none."
+    )
+
+
+def _count_channels(stack: Array) -> ClassCounts:
+    table = np.array([[*map(np.count_nonzero, pixels)] for pixels in iter_slices(stack)])
+    slices, channels = table.nonzero()
+    return ClassCounts.from_entries(slices, channels + 1, table[slices, channels], len(table))
+
+
+def _background_channel(voxels: Array) -> int | None:
+    """The channel that holds most of the corners, if it is set exactly where no other is."""
+    corners = voxels[np.ix_(range(len(voxels)), [0, -1], [0, -1], [0, -1])]
+    channel = int(np.count_nonzero(corners, axis=(1, 2, 3)).argmax())
+    for pixels in iter_slices(voxels):
+        if ((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(0)).any():
+            return None
+    return channel
