@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from asyncslice.engine import rows
+from asyncslice.engine import collate
+from asyncslice.engine.buffers import BufferPool
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import Setup, describe
 from asyncslice.engine.packing import Packed
-from asyncslice.engine.pool import BufferPool
 from asyncslice.engine.work import Batch
 from asyncslice.grid import Array
 
@@ -31,7 +31,7 @@ class Delivery:
 
     def deliver(self, batch: Batch, pool: BufferPool, setup: Setup) -> None:
         """Put a complete batch, or its first failure, into its mailbox."""
-        put = partial(batch.run.mailbox.put, batch.request.number)
+        put = partial(batch.schedule.mailbox.put, batch.request.number)
         outcome = next((one for _, one in batch.results if isinstance(one, Failure)), None)
         if outcome is None:
             outcome = _attempt(self._assemble, batch, pool, setup)
@@ -56,7 +56,7 @@ class Delivery:
         first = batch.results[0][1]
         if isinstance(first, Packed):
             return pickle.loads(first.pickled, buffers=first.buffers(fetch(first.size)))
-        return rows.assemble(batch.results, name, fetch, self.tensors, setup.batched)
+        return collate.assemble(batch.results, name, fetch, self.tensors, setup.batched)
 
 
 def _attempt(step: Callable[..., Any], *arguments: Any) -> Any:

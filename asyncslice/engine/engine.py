@@ -14,7 +14,7 @@ from asyncslice.engine.failure import Failure
 from asyncslice.engine.head_start import HeadStart
 from asyncslice.engine.messages import Setup
 from asyncslice.engine.scheduler import Scheduler
-from asyncslice.engine.work import Request, Run
+from asyncslice.engine.work import Request, Schedule
 from asyncslice.errors import AsyncSliceError, WorkerError
 
 _CLOSE_SECONDS = 10
@@ -34,7 +34,7 @@ class Engine:
         self._scheduler = Scheduler(setup, context, delivery, counts)
         self.notices = self._scheduler.notices
         self._process = os.getpid()
-        self._run: Run | None = None
+        self._schedule: Schedule | None = None
         self._head_start: HeadStart | None = None
         self._error: Failure | None = None
         self._loop = asyncio.new_event_loop()
@@ -46,7 +46,7 @@ class Engine:
         # Unlike atexit, this runs in a multiprocessing child too, and before its children are
         # terminated, which the scheduler would take for a crash.
         self._at_exit = Finalize(None, self.close, exitpriority=10)
-        self._loop.call_soon(self._scheduler.crew.start)
+        self._loop.call_soon(self._scheduler.workers.start)
         self._thread.start()
 
     @property
@@ -57,50 +57,58 @@ class Engine:
     @property
     def alive(self) -> bool:
         """Whether it can serve another pass."""
-        return not (self._error or self.inherited or self._scheduler.crew.failed)
+        return not (self._error or self.inherited or self._scheduler.workers.failed)
 
-    def post(self, run: Run, requests: list[Request], allowed: int) -> None:
+    def post(self, schedule: Schedule, requests: list[Request], allowed: int) -> None:
         """See `Scheduler.post`."""
-        self._run = run
+        self._schedule = schedule
         if self._error:
-            run.mailbox.close(self._error)
-        self._call(self._scheduler.post, run, requests, allowed)
+            schedule.mailbox.close(self._error)
+        self._call(self._scheduler.post, schedule, requests, allowed)
 
     def start_early(self, head_start: HeadStart) -> None:
         """Begin a guess at the next pass. The present one must have been delivered."""
 
         def post() -> None:
             requests = head_start.plan()
-            self._scheduler.post(head_start.run, requests, len(requests))
+            self._scheduler.post(head_start.schedule, requests, len(requests))
 
-        self._head_start, self._run = head_start, head_start.run
+        self._head_start, self._schedule = head_start, head_start.schedule
         self._call(post)
 
-    def take_over(self, run: Run, requests: list[Request]) -> tuple[Run, list[Request]]:
-        """For a pass's first requests: the run to use, and those that are not yet under way."""
+    def take_over(
+        self, schedule: Schedule, requests: list[Request]
+    ) -> tuple[Schedule, list[Request]]:
+        """For the first requests: the schedule to use, and those not yet under way."""
         guess, self._head_start = self._head_start, None
         if guess is None:
-            return run, requests
-        same = (guess.run.seed, guess.run.epoch, None) == (run.seed, run.epoch, run.residency)
+            return schedule, requests
+        same = (guess.schedule.seed, guess.schedule.epoch, None) == (
+            schedule.seed,
+            schedule.epoch,
+            schedule.volumes,
+        )
         if same and (covered := guess.covers(requests)):
-            return guess.run, requests[covered:]
-        self.abandon(guess.run, AsyncSliceError("Another pass began."))
-        return run, requests
+            return guess.schedule, requests[covered:]
+        self.abandon(guess.schedule, AsyncSliceError("Another pass began."))
+        return schedule, requests
 
-    def abandon(self, run: Run, reason: BaseException) -> None:
+    def abandon(self, schedule: Schedule, reason: BaseException) -> None:
         """End a pass. Whoever waits for it gets `reason`."""
         if not self.inherited:
-            run.mailbox.close(Failure(reason))
-            self._call(self._scheduler.abandon, run)
+            schedule.mailbox.close(Failure(reason))
+            self._call(self._scheduler.abandon, schedule)
 
     def starting(self) -> bool:
         """Whether a worker is still starting, and so cannot be said to stall."""
-        return self._scheduler.crew.starting()
+        return self._scheduler.workers.starting()
 
     def activity(self) -> str:
         """What the workers are busy with."""
-        crew = self._scheduler.crew
-        doings = {link.number: crew.activity(link) for link in list(crew.links.values())}
+        workers = self._scheduler.workers
+        doings = {
+            handle.number: workers.activity(handle) for handle in list(workers.handles.values())
+        }
         return "; ".join(
             f"worker {number} was {doing}" for number, doing in doings.items() if doing
         )
@@ -111,8 +119,8 @@ class Engine:
             return
         reason = reason or AsyncSliceError("The loader was closed in mid-epoch.")
         self._error = self._error or Failure(reason)
-        if self._run:
-            self._run.mailbox.close(self._error)
+        if self._schedule:
+            self._schedule.mailbox.close(self._error)
         with suppress(RuntimeError):  # The loop is closed already.
             self._loop.call_soon_threadsafe(self._stopping.set)
 
@@ -137,13 +145,13 @@ class Engine:
                 runner.run(self._until_stopped())
         finally:
             self.stop()
-            self._scheduler.crew.join()
+            self._scheduler.workers.join()
             self._scheduler.pool.close()
             self._at_exit.cancel()
 
     async def _until_stopped(self) -> None:
         await self._stopping.wait()
-        self._scheduler.crew.stop()
+        self._scheduler.workers.stop()
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Whatever goes wrong on the loop must reach the caller, who would otherwise wait."""

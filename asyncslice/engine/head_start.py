@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from asyncslice.engine.work import Request, Run
+from asyncslice.engine.work import Request, Schedule
 
 _PLANNING_SECONDS = 5
 
@@ -11,8 +11,8 @@ _PLANNING_SECONDS = 5
 class HeadStart:
     """A guess at the next pass. That pass takes it over only if it asks for the very same."""
 
-    def __init__(self, run: Run, plan: Callable[[], list[Request]]) -> None:
-        self.run = run
+    def __init__(self, schedule: Schedule, plan: Callable[[], list[Request]]) -> None:
+        self.schedule = schedule
         self._plan = plan
         self._requests: list[Request] = []
         self._planned = threading.Event()
@@ -27,7 +27,7 @@ class HeadStart:
 
     def covers(self, requests: list[Request]) -> int:
         """How many of a pass's first `requests` are under way already."""
-        if self.run.mailbox.error or not self._planned.wait(_PLANNING_SECONDS):
+        if self.schedule.mailbox.error or not self._planned.wait(_PLANNING_SECONDS):
             return 0
         count = len(self._requests)
         return count if requests[:count] == self._requests else 0

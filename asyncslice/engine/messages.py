@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.engine.collate import Stacked
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.packing import Packed
-from asyncslice.engine.rows import Rows
 from asyncslice.engine.segments import SegmentName
 
 # A worker's status is one int64 per thread: the sample it is working on, or IDLE. The scheduler
@@ -38,8 +38,8 @@ class Task(NamedTuple):
     Attributes:
         samples: The dataset's index for each row.
         positions: Each row's place in the epoch, from which its randomness comes.
-        stays: For each row, the stay that holds its volumes, if patients have one owner.
-        loose: Instead of rows to read: the rows and pickled samples of all parts, to collate.
+        leases: For each row, the lease that holds its volumes, if patients have one owner.
+        uncollated: Instead of rows to read: the rows and pickled samples of all parts, to collate.
     """
 
     id: int
@@ -51,25 +51,25 @@ class Task(NamedTuple):
     positions: list[int]
     seed: int
     epoch: int
-    stays: list[int] | None = None
-    loose: list[tuple[list[int], bytes]] | None = None
+    leases: list[int] | None = None
+    uncollated: list[tuple[list[int], bytes]] | None = None
 
 
 class Load(NamedTuple):
     """Open the patient of `sample`, and keep it until the `Drop`."""
 
-    stay: int
+    lease: int
     sample: int
 
 
 class Drop(NamedTuple):
     """The worker sends it back when the memory is free."""
 
-    stay: int
+    lease: int
 
 
 class Cancel(NamedTuple):
-    """Drop all stays, and answer all tasks so far without doing them."""
+    """Drop all leases, and answer all tasks so far without doing them."""
 
 
 class Ready(NamedTuple):
@@ -82,24 +82,24 @@ class Done(NamedTuple):
     """A task's answer. Bytes are samples for a later `collate_fn`; None means cancelled."""
 
     task: int
-    result: Rows | Packed | bytes | Failure | None
+    result: Stacked | Packed | bytes | Failure | None
     bytes_read: int = 0
     volumes_loaded: int = 0
 
 
 class Loaded(NamedTuple):
-    stay: int
+    lease: int
     failure: Failure | None
     bytes_read: int = 0
 
 
-Order = Task | Load | Drop | Cancel
+Command = Task | Load | Drop | Cancel
 Answer = Ready | Done | Loaded | Drop
 
 _LENGTH = struct.Struct("<Q")
 
 
-def frame(message: Order | Answer) -> bytes:
+def frame(message: Command | Answer) -> bytes:
     """A message as it goes over a socket."""
     pickled = pickle.dumps(message, protocol=5)
     return _LENGTH.pack(len(pickled)) + pickled

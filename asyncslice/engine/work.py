@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.mailbox import Mailbox
-from asyncslice.engine.residency import Residency, Stay
 from asyncslice.engine.segments import OwnedSegment
+from asyncslice.engine.volume_cache import VolumeCache, VolumeLease
 
 
 class Request(NamedTuple):
@@ -19,23 +19,23 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False)
-class Run:
-    """One pass. It has a residency if each patient must be served by one worker.
+class Schedule:
+    """One pass. It has a volume cache if each patient must be served by one worker.
 
     Attributes:
         upcoming: The batches that are known but not yet in flight.
         started: How many have been put in flight.
-        strikes: For each suspect, how many workers died on it.
+        crashes: For each suspect, how many workers died on it.
         one_at_a_time: A worker does not load and serve at once, so that a death has one suspect.
     """
 
     seed: int
     epoch: int
     mailbox: Mailbox
-    residency: Residency | None
+    volumes: VolumeCache | None
     upcoming: "deque[Batch]" = field(default_factory=deque)
     started: int = 0
-    strikes: Counter[Any] = field(default_factory=Counter)
+    crashes: Counter[Any] = field(default_factory=Counter)
     one_at_a_time: bool = False
 
 
@@ -44,31 +44,31 @@ class Batch:
     """A batch on its way.
 
     Attributes:
-        stays: With a residency, the rows that each stay serves.
+        leases: With a volume cache, the rows that each lease serves.
         results: The rows and the result of each answered task.
         missing: How many rows are not answered yet.
     """
 
-    run: Run
+    schedule: Schedule
     request: Request
     missing: int
-    stays: list[tuple[Stay, list[int]]] = field(default_factory=list)
+    leases: list[tuple[VolumeLease, list[int]]] = field(default_factory=list)
     segment: OwnedSegment | None = None
     results: list[tuple[list[int], Any]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Piece:
-    """Rows of a batch, for a chosen `worker` or for the one that holds `stay`.
+    """Rows of a batch, for a chosen `worker` or for the one that holds `lease`.
 
-    With `loose`, the rows have been read already and are to be collated.
+    With `uncollated`, the rows have been read already and are to be collated.
     """
 
     batch: Batch
     rows: list[int]
     worker: int | None = None
-    stay: Stay | None = None
-    loose: list[tuple[list[int], bytes]] | None = None
+    lease: VolumeLease | None = None
+    uncollated: list[tuple[list[int], bytes]] | None = None
     failure: Failure | None = None
 
     @property
@@ -77,13 +77,15 @@ class Piece:
 
     def ready_worker(self) -> int | None:
         """Who can take it now; nobody while its volume is not loaded."""
-        if self.stay is None:
+        if self.lease is None:
             return self.worker
-        run = self.batch.run
+        schedule = self.batch.schedule
         held_back = (
-            run.one_at_a_time and run.residency and self.stay.worker in run.residency.loading
+            schedule.one_at_a_time
+            and schedule.volumes
+            and self.lease.worker in schedule.volumes.loading
         )
-        return self.stay.worker if self.stay.loaded and not held_back else None
+        return self.lease.worker if self.lease.loaded and not held_back else None
 
 
 def rows_by_patient(patients: list[int]) -> dict[int, list[int]]:

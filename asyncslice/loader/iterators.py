@@ -46,7 +46,7 @@ class BatchIterator(_Iterator):
             while not (current := self._fill()).is_over():
                 if due := current.mailbox.peek():
                     return current.take(*due)
-                current.mailbox.wait(current.patience())
+                current.mailbox.wait(current.seconds_left())
             raise StopIteration
         except KeyboardInterrupt:  # It may have struck between any two lines of the pass.
             if self._pass:
@@ -69,14 +69,18 @@ class AsyncBatchIterator(_Iterator):
             while not (current := await self._afill()).is_over():
                 if due := current.mailbox.peek():
                     return current.take(*due)
-                await current.mailbox.await_(current.patience())
+                await current.mailbox.await_(current.seconds_left())
             raise StopAsyncIteration
         finally:
             self._seconds["wait_seconds"] += time.perf_counter() - started
 
     async def _afill(self) -> Pass:
         current = self._pass
-        if current is None or (current.runs_user_code and current.hungry) or self._filling.locked():
+        if (
+            current is None
+            or (current.runs_user_code and current.needs_prefetch)
+            or self._filling.locked()
+        ):
             return await asyncio.to_thread(self._fill)
         # Other tasks get a turn even when every batch is ready before it is asked for.
         await asyncio.sleep(0)

@@ -12,7 +12,7 @@ from asyncslice.checks import listing, whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import UsageError
 from asyncslice.loader.user_sampler import UserSampler
-from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.base import SeededSampler
 from asyncslice.sampling.shuffles import ExactShuffle, Unshuffled, WindowShuffle
 
 # The seed, rank, world size and even_ranks.
@@ -44,11 +44,11 @@ def choose_sampler(
     sampler: Any,
     batch_sampler: Any,
     sharing: Sharing,
-) -> PlannedSampler | UserSampler:
+) -> SeededSampler | UserSampler:
     """What decides the order."""
     batched = batch_sampler is not None
     given = batch_sampler if batched else sampler
-    if isinstance(given, PlannedSampler):
+    if isinstance(given, SeededSampler):
         name = type(given).__name__
         if given.batched != batched:
             raise UsageError(f"Pass {name} as {'batch_sampler' if given.batched else 'sampler'}=.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from asyncslice.loader.user_sampler import Checkpoint, UserSampler, blank_checkpoint
 from asyncslice.order.epoch import Epoch, Ranks
 from asyncslice.order.keyed_random import Indices
-from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.base import SeededSampler
 from asyncslice.sampling.context import default_seed, find_ranks
 
 # A batch sampler's item is a batch. This many low bits of a sample's position then hold its row.
@@ -46,7 +46,7 @@ class Order:
 
     def __init__(
         self,
-        sampler: PlannedSampler | UserSampler,
+        sampler: SeededSampler | UserSampler,
         batch_size: int,
         drop_last: bool,
         seed: int | None,
@@ -58,7 +58,7 @@ class Order:
         self._size = 1 if sampler.batched else batch_size
         self._drop_last = drop_last
         self.given_seed = seed
-        if isinstance(sampler, PlannedSampler):
+        if isinstance(sampler, SeededSampler):
             self.given_seed = _either(sampler.seed, seed)
             rank, world_size = _either(sampler.rank, rank), _either(sampler.world_size, world_size)
             even_ranks = _either(sampler.even_ranks, even_ranks)
@@ -82,7 +82,7 @@ class Order:
         return self._seed
 
     def __len__(self) -> int:
-        if isinstance(self.sampler, PlannedSampler):
+        if isinstance(self.sampler, SeededSampler):
             items = self.ranks.share_size(self.sampler.total())
         else:
             items = len(self.sampler)
@@ -149,7 +149,7 @@ class Order:
         rank, world_size = epoch.ranks.rank, epoch.ranks.world_size
         # Uneven ranks end on batches of different lengths, yet all must save the same position.
         last = None
-        if isinstance(self.sampler, PlannedSampler):
+        if isinstance(self.sampler, SeededSampler):
             steps = Ranks(0, world_size).share_size(self.sampler.total() - position)
             last = position + steps * world_size
         for indices, checkpoint in self._batches(epoch, position, start):
@@ -172,7 +172,7 @@ class Order:
         sampler, size = self.sampler, self._size
         if isinstance(sampler, UserSampler):
             return sampler.draw(epoch, position // epoch.ranks.world_size, size, start)
-        items: Any = sampler.plan_from(epoch, position)
+        items: Any = sampler.items_from(epoch, position)
         if sampler.batched:
             return ((batch, start) for batch in items)
         return ((items[first : first + size], start) for first in range(0, len(items), size))

@@ -13,8 +13,8 @@ from asyncslice.engine.engine import Engine
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.head_start import HeadStart
 from asyncslice.engine.mailbox import Mailbox
-from asyncslice.engine.residency import Residency
-from asyncslice.engine.work import Request, Run
+from asyncslice.engine.volume_cache import VolumeCache
+from asyncslice.engine.work import Request, Schedule
 from asyncslice.errors import AsyncSliceError, AsyncSliceWarning, WorkerError
 from asyncslice.loader.order import Draw, Order
 
@@ -32,14 +32,14 @@ class Pacing:
 
     Attributes:
         ahead: How many batches may be in flight besides the one that the caller waits for.
-        horizon: How many samples to draw beyond those, for `residency` to plan with.
+        horizon: How many samples to draw beyond those, for `volumes` to plan with.
         head_start: Whether to begin the next epoch when this one's last batch is delivered.
     """
 
     ahead: int
     in_order: bool
     timeout: float
-    residency: Residency | None
+    volumes: VolumeCache | None
     horizon: int
     mover: "Mover | None"
     head_start: bool
@@ -56,7 +56,9 @@ class Pass:
         epoch, self._progress, draws = order.begin()
         self._draws: Iterator[Draw] | None = draws
         self._epoch = epoch
-        self._run = Run(epoch.seed, epoch.number, Mailbox(pacing.in_order), pacing.residency)
+        self._schedule = Schedule(
+            epoch.seed, epoch.number, Mailbox(pacing.in_order), pacing.volumes
+        )
         self._widest = 0
         self._undelivered: dict[int, Draw] = {}
         self._undelivered_samples = 0
@@ -70,10 +72,10 @@ class Pass:
 
     @property
     def mailbox(self) -> Mailbox:
-        return self._run.mailbox
+        return self._schedule.mailbox
 
     @property
-    def hungry(self) -> bool:
+    def needs_prefetch(self) -> bool:
         """Whether `fill` has something to do."""
         return self._allowed <= self._taken + self._pacing.ahead
 
@@ -84,7 +86,7 @@ class Pass:
                 "This iterator belongs to the process that forked this one. Iterate over the "
                 "loader anew, which starts workers for this process."
             )
-        if not self.hungry:
+        if not self.needs_prefetch:
             return
         requests = []
         # Plans are drawn in bursts, since the code for it is out of the cache after each step.
@@ -103,10 +105,10 @@ class Pass:
                 self._widest = max(self._widest, len(draw.samples))
                 requests.append(Request(number, draw.samples, draw.positions))
         if not self._allowed and not self.mailbox.error:
-            self._run, requests = self._engine.take_over(self._run, requests)
+            self._schedule, requests = self._engine.take_over(self._schedule, requests)
         self._allowed = self._taken + self._pacing.ahead + 1
         if self._undelivered:  # A pass that is over must not displace the next one's head start.
-            self._engine.post(self._run, requests, self._allowed)
+            self._engine.post(self._schedule, requests, self._allowed)
 
     def is_over(self) -> bool:
         """Whether all has been delivered. Raises what has ended the pass early."""
@@ -123,7 +125,7 @@ class Pass:
             self._progress.over = True
         return True
 
-    def patience(self) -> float | None:
+    def seconds_left(self) -> float | None:
         """How long to wait for the next batch. Raises when `timeout` has run out."""
         if not self._pacing.timeout:
             return None
@@ -165,7 +167,7 @@ class Pass:
     def abandon(self, reason: BaseException) -> None:
         """End the pass, and free what it holds."""
         self._moving = None
-        self._engine.abandon(self._run, reason)
+        self._engine.abandon(self._schedule, reason)
 
     def _wants_more(self, spare: int) -> bool:
         # One more than goes in flight, so that the last batch is known to be the last.
@@ -195,8 +197,8 @@ class Pass:
         def plan() -> list[Request]:
             return [Request(n, draw.samples, draw.positions) for n, draw in enumerate(draws)]
 
-        run = Run(epoch.seed, epoch.number, Mailbox(self._pacing.in_order), None)
-        self._engine.start_early(HeadStart(run, plan))
+        schedule = Schedule(epoch.seed, epoch.number, Mailbox(self._pacing.in_order), None)
+        self._engine.start_early(HeadStart(schedule, plan))
 
     def _move(self, number: int, batch: Any, mover: "Mover") -> Any:
         moving, self._moving = self._moving, None

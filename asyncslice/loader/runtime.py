@@ -15,8 +15,8 @@ import numpy as np
 from asyncslice.engine.delivery import Delivery
 from asyncslice.engine.engine import Engine
 from asyncslice.engine.messages import Setup
-from asyncslice.engine.residency import Residency
-from asyncslice.engine.survey import asks_for_volumes
+from asyncslice.engine.transform_seeding import asks_for_volumes
+from asyncslice.engine.volume_cache import VolumeCache
 from asyncslice.errors import AsyncSliceError, UsageError
 from asyncslice.loader.order import Order
 from asyncslice.loader.passes import Pacing, Pass
@@ -111,10 +111,10 @@ class Runtime:
 
     def _pacing(self, engine: Engine, order: Order, settings: Settings) -> Pacing:
         dataset, workers = engine.setup.dataset, max(engine.setup.workers, 1)
-        residency, horizon, mover = None, 0, None
+        volumes, horizon, mover = None, 0, None
         # The count gives away a transform whose code does not show that it asks for volumes.
         if dataset.source.loads_volumes or self._volumes_asked or self.counts["volumes_loaded"]:
-            residency = Residency(settings.patients_in_memory, workers)
+            volumes = VolumeCache(settings.patients_in_memory, workers)
             # Far enough to see a patient's next use in any window, and each worker's next patient.
             largest = int(np.bincount(dataset.index.patients).max(initial=0))
             horizon = (2 * settings.patients_in_memory + workers + 1) * largest
@@ -124,14 +124,14 @@ class Runtime:
             mover = Mover(settings.device)
         # Guessing the next epoch must be cheap and have no effect that a user could notice. It
         # starts with the second pass, so a loader that is used once reads nothing in vain.
-        costly = residency or dataset.source.latency_bound or not settings.persistent
+        costly = volumes or dataset.source.latency_bound or not settings.persistent
         users_code = dataset.transforms or engine.setup.collate_fn or order.is_users
         head_start = self._pass is not None and not (costly or users_code)
         return Pacing(
             engine.delivery.in_flight,
             settings.in_order,
             settings.timeout,
-            residency,
+            volumes,
             horizon,
             mover,
             head_start,

@@ -28,7 +28,7 @@ class EpochCounter:
         self.named = True
 
 
-class PlannedSampler(EpochCounter, ABC):
+class SeededSampler(EpochCounter, ABC):
     """A sampler that splits itself among ranks and draws a new order for each pass.
 
     What is None of `seed`, `rank`, `world_size` and `even_ranks` comes from the
@@ -61,7 +61,7 @@ class PlannedSampler(EpochCounter, ABC):
         self.even_ranks = even_ranks
 
     @abstractmethod
-    def plan(self, epoch: Epoch) -> Indices | Sequence[Indices]:
+    def items(self, epoch: Epoch) -> Indices | Sequence[Indices]:
         """One rank's items."""
 
     @abstractmethod
@@ -72,9 +72,9 @@ class PlannedSampler(EpochCounter, ABC):
     def describe(self) -> str:
         """All options that decide the order, for a saved state to be checked against."""
 
-    def plan_from(self, epoch: Epoch, position: int) -> Indices | Sequence[Indices]:
+    def items_from(self, epoch: Epoch, position: int) -> Indices | Sequence[Indices]:
         """One rank's items after all ranks together have taken `position`."""
-        return self.plan(epoch)[position // epoch.ranks.world_size :]
+        return self.items(epoch)[position // epoch.ranks.world_size :]
 
     def _ranks(self) -> Ranks:
         return find_ranks(self.rank, self.world_size, self.even_ranks is not False)
@@ -88,7 +88,7 @@ class PlannedSampler(EpochCounter, ABC):
         return self._ranks().share_size(self.total())
 
     def __iter__(self) -> Iterator[Any]:
-        items = self.plan(self._epoch())
+        items = self.items(self._epoch())
         self.epoch += 1
         for item in items:
             yield item.tolist()

@@ -8,10 +8,10 @@ from asyncslice.errors import UsageError
 from asyncslice.order.balance import draw_patient_batches
 from asyncslice.order.epoch import Epoch, group_by
 from asyncslice.order.keyed_random import Indices
-from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.base import SeededSampler
 
 
-class PatientBatchSampler(PlannedSampler):
+class PatientBatchSampler(SeededSampler):
     """Batches of `patients` different patients with `slices` slices each, side by side.
 
     Patients get equal turns, whatever their size. A patient's slices within a batch differ,
@@ -49,7 +49,7 @@ class PatientBatchSampler(PlannedSampler):
             num_batches = max(len(dataset) // (self.patients * self.slices), 1)
         self._count = whole_number("num_batches", num_batches, 1)
 
-    def plan(self, epoch: Epoch) -> Indices:
+    def items(self, epoch: Epoch) -> Indices:
         ranks = epoch.ranks
         count = ranks.share_size(self._count) * ranks.world_size
         owners = self.dataset.index.patient_ranks()
@@ -68,7 +68,7 @@ class PatientBatchSampler(PlannedSampler):
         )
 
 
-class ShapeBatchSampler(PlannedSampler):
+class ShapeBatchSampler(SeededSampler):
     """Batches of slices with one shape, so that none needs padding. Each slice comes once.
 
     The last batch of each shape may be short; `drop_last` leaves those out.
@@ -104,7 +104,7 @@ class ShapeBatchSampler(PlannedSampler):
         kinds = (shapes[:, 0] << 32 | shapes[:, 1])[dataset.index.patients]
         self._groups = group_by(np.zeros_like(kinds) if dataset.recipe.size else kinds)
 
-    def plan(self, epoch: Epoch) -> list[Indices]:
+    def items(self, epoch: Epoch) -> list[Indices]:
         random = epoch.random("shapes")
         batches = []
         for group in self._groups:

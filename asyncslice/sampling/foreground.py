@@ -14,10 +14,10 @@ from asyncslice.errors import UsageError
 from asyncslice.order.balance import draw_balanced, spread
 from asyncslice.order.epoch import Epoch, group_by
 from asyncslice.order.keyed_random import Indices
-from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.base import SeededSampler
 
 
-class ForegroundSampler(PlannedSampler):
+class ForegroundSampler(SeededSampler):
     """Draws a fixed share of every batch from slices that hold a label. It reads no voxels.
 
     Any n consecutive samples of a rank, and so any batch, have n * `fraction` foreground draws,
@@ -83,7 +83,7 @@ class ForegroundSampler(PlannedSampler):
             f"classes={wanted}, {field=}, num_samples={self._count})"
         )
 
-    def plan(self, epoch: Epoch) -> Indices:
+    def items(self, epoch: Epoch) -> Indices:
         ranks = epoch.ranks
         marked = spread(self.fraction, ranks.share_size(self._count))
         order = np.empty(len(marked), np.int64)

@@ -8,18 +8,18 @@ import numpy as np
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.order.epoch import Epoch, exact_order, window_order
 from asyncslice.order.keyed_random import Indices
-from asyncslice.sampling.base import PlannedSampler
+from asyncslice.sampling.base import SeededSampler
 
 
-class Unshuffled(PlannedSampler):
+class Unshuffled(SeededSampler):
     """The dataset's own order. Each rank takes one unbroken run."""
 
-    def plan(self, epoch: Epoch) -> Indices:
+    def items(self, epoch: Epoch) -> Indices:
         return epoch.ranks.block(np.arange(self.total()))
 
     def __iter__(self) -> Iterator[Any]:
         """This is `loader.sampler`. Listing it shows the next epoch, and does not use it up."""
-        indices: list[int] = self.plan(self._epoch()).tolist()
+        indices: list[int] = self.items(self._epoch()).tolist()
         return iter(indices)
 
     def total(self) -> int:
@@ -34,10 +34,10 @@ class ExactShuffle(Unshuffled):
 
     elastic = True
 
-    def plan(self, epoch: Epoch) -> Indices:
-        return self.plan_from(epoch, 0)
+    def items(self, epoch: Epoch) -> Indices:
+        return self.items_from(epoch, 0)
 
-    def plan_from(self, epoch: Epoch, position: int) -> Indices:
+    def items_from(self, epoch: Epoch, position: int) -> Indices:
         return exact_order(self.total(), epoch, position)
 
     def describe(self) -> str:
@@ -51,7 +51,7 @@ class WindowShuffle(Unshuffled):
         super().__init__(dataset, *sharing)
         self.window = window
 
-    def plan(self, epoch: Epoch) -> Indices:
+    def items(self, epoch: Epoch) -> Indices:
         return window_order(self.dataset.index.patient_ranks(), self.window, epoch)
 
     def describe(self) -> str:

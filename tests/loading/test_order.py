@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from asyncslice.order.balance import draw_balanced, spread
 from asyncslice.order.epoch import Epoch, Ranks, exact_order, window_order
 from asyncslice.order.keyed_random import KeyedRandom
+from asyncslice.order.leases import LeaseTracker
 from asyncslice.order.partition import partition
-from asyncslice.order.stays import StayPlanner
 
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 seeds = st.integers(0, 2**64)
@@ -86,8 +86,8 @@ def test_the_window_bounds_the_patients_in_use(depths, window, world_size, seed)
         epoch = Epoch(seed, 0, Ranks(rank, world_size))
         sequence = patients[window_order(patients, window, epoch)].tolist()
         assert most_in_use(sequence) <= window
-        planner = StayPlanner(window)
-        its_loads = sum(not planner.use(patient) for patient in sequence)
+        tracker = LeaseTracker(window)
+        its_loads = sum(not tracker.use(patient) for patient in sequence)
         assert its_loads == len(set(sequence))
         loads += its_loads
     assert loads <= len(depths) + world_size - 1
@@ -106,8 +106,8 @@ def test_stays_take_the_fewest_possible_loads(sequence, capacity):
         kept = [held] if len(held) < capacity else [held - {other} for other in held]
         return 1 + min(fewest(step + 1, rest | {patient}) for rest in kept)
 
-    planner = StayPlanner(capacity)
-    assert sum(not planner.use(patient) for patient in sequence) == fewest(0, frozenset())
+    tracker = LeaseTracker(capacity)
+    assert sum(not tracker.use(patient) for patient in sequence) == fewest(0, frozenset())
 
 
 @quick

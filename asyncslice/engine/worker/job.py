@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncslice.dataset.patient import Patient, Read, Sample, list_reads
 from asyncslice.dataset.reading import OpenPatients, Volumes
-from asyncslice.engine import rows
+from asyncslice.engine import collate
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Setup, Task, describe
 from asyncslice.engine.packing import Packed, pack
@@ -21,8 +21,8 @@ from asyncslice.grid import Array
 
 
 @dataclass
-class Workshop:
-    """What a worker's jobs share."""
+class WorkerContext:
+    """What a worker's tasks share."""
 
     setup: Setup
     status: memoryview
@@ -30,7 +30,7 @@ class Workshop:
     user_code: UserCode
     patients: OpenPatients
     is_cancelled: Callable[[], bool]
-    stays: dict[int, Volumes] = field(default_factory=dict)
+    leases: dict[int, Volumes] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
 
     def segment(self, name: SegmentName) -> Segment:
@@ -40,23 +40,23 @@ class Workshop:
         return segment
 
 
-class Job:
-    """Begins on arrival, so that reads overlap earlier jobs, and is finished in its turn."""
+class ActiveTask:
+    """Begins on arrival, so that reads overlap earlier tasks, and is finished in its turn."""
 
-    def __init__(self, task: Task, shop: Workshop) -> None:
+    def __init__(self, task: Task, context: WorkerContext) -> None:
         self.task = task
-        self._shop = shop
-        self._dataset = shop.setup.dataset
+        self._context = context
+        self._dataset = context.setup.dataset
         self._patients: list[Patient] = []
         self._slices: list[int] = self._dataset.index.slices[task.samples].tolist()
         self._reads: list[Read] = []
         self._reading: list[Future[int]] = []
         self._ready: dict[int, Sample] = {}
-        self._result: rows.Rows | Packed | bytes | Failure | None = None
+        self._result: collate.Stacked | Packed | bytes | Failure | None = None
         self._bytes_read = 0
         self._volumes_loaded = 0
         try:
-            if task.loose is None:
+            if task.uncollated is None:
                 self._begin()
         except BaseException as error:
             self._fail(error)
@@ -65,14 +65,16 @@ class Job:
         """Do what is left."""
         try:
             if not isinstance(self._result, Failure):
-                self._bytes_read += self._shop.readers.run(self._reads)
+                self._bytes_read += self._context.readers.run(self._reads)
                 self._bytes_read += sum(future.result() for future in self._reading)
             if self._result is None:
-                with self._shop.user_code.guard():
-                    self._result = self._collate() if self._shop.setup.collate_fn else self._stack()
+                with self._context.user_code.guard():
+                    self._result = (
+                        self._collate() if self._context.setup.collate_fn else self._stack()
+                    )
         except BaseException as error:
             self._fail(error)
-        self._shop.status[MAIN_THREAD] = IDLE
+        self._context.status[MAIN_THREAD] = IDLE
         return Done(self.task.id, self._result, self._bytes_read, self._volumes_loaded)
 
     def cancel(self) -> Done:
@@ -81,26 +83,26 @@ class Job:
         return Done(self.task.id, None)
 
     def _begin(self) -> None:
-        task, shop, dataset = self.task, self._shop, self._dataset
-        if task.stays is None:
+        task, context, dataset = self.task, self._context, self._dataset
+        if task.leases is None:
             numbers = dataset.index.patients[task.samples].tolist()
-            self._patients = list(map(shop.patients.get, numbers))
+            self._patients = list(map(context.patients.get, numbers))
         else:
-            self._patients = [shop.stays[stay].patient for stay in task.stays]
-        if shop.readers.cache_is_cold():
+            self._patients = [context.leases[lease].patient for lease in task.leases]
+        if context.readers.cache_is_cold():
             for patient, index in zip(self._patients, self._slices, strict=True):
                 patient.advise(index)
         arrays: list[Any]
-        if not (dataset.transforms or shop.setup.collate_fn):
+        if not (dataset.transforms or context.setup.collate_fn):
             arrays = self._rows_of_batch()
-        elif shop.readers.in_background or dataset.recipe.context:
+        elif context.readers.in_background or dataset.recipe.context:
             arrays = list(map(Patient.blank_sample, self._patients, self._slices))
             self._ready = dict(enumerate(arrays))
         else:
             return  # Each sample is read just before its transform, and so is still in cache.
         reads = list_reads(zip(task.samples, self._patients, self._slices, arrays, strict=True))
-        if shop.readers.in_background:
-            self._reading = shop.readers.start(reads)
+        if context.readers.in_background:
+            self._reading = context.readers.start(reads)
         else:
             self._reads = reads
 
@@ -109,22 +111,22 @@ class Job:
         patients = self._patients
         first = patients[0]
         attributes = self._dataset.recipe.attributes
-        layout, form = rows.blank_form(first.signature, attributes)
+        layout, form = collate.blank_form(first.signature, attributes)
         for place, patient in enumerate(patients):
             if patient.signature != first.signature:
-                self._check(layout, rows.blank_form(patient.signature, attributes)[0], place)
+                self._check(layout, collate.blank_form(patient.signature, attributes)[0], place)
         size, columns = self._columns(layout)
         values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
         for name in attributes:
             values[name,] = [one.attributes[name] for one in patients]
-        self._result = rows.Rows(size, form, dump_values(values))
+        self._result = collate.Stacked(size, form, dump_values(values))
         named = [(name, columns[name,]) for name in first.fields]
         return [{name: column[row] for name, column in named} for row in self.task.rows]
 
-    def _stack(self) -> rows.Rows:
-        values: dict[rows.Path, list[Any]] = {}
+    def _stack(self) -> collate.Stacked:
+        values: dict[collate.Path, list[Any]] = {}
         for place in range(len(self.task.rows)):
-            its_layout, its_skeleton, leaves = rows.take_apart(self._sample(place))
+            its_layout, its_skeleton, leaves = collate.take_apart(self._sample(place))
             if place == 0:
                 layout, skeleton = its_layout, its_skeleton
                 size, columns = self._columns(layout)
@@ -134,33 +136,35 @@ class Job:
                     columns[path][self.task.rows[place]] = leaf
                 else:
                     values.setdefault(path, []).append(leaf)
-        self._shop.status[MAIN_THREAD] = IDLE
-        return rows.Rows(size, dump_values((layout, skeleton)), dump_values(values))
+        self._context.status[MAIN_THREAD] = IDLE
+        return collate.Stacked(size, dump_values((layout, skeleton)), dump_values(values))
 
     def _collate(self) -> Packed | bytes:
-        task, shop = self.task, self._shop
+        task, context = self.task, self._context
         if len(task.rows) < task.size:
             return dump_values(self._all_samples())
-        batch = shop.user_code.collate(task, self._all_samples)
-        return pack(batch, dump_result, shop.segment(task.segment))
+        batch = context.user_code.collate(task, self._all_samples)
+        return pack(batch, dump_result, context.segment(task.segment))
 
     def _all_samples(self) -> list[Any]:
-        if self.task.loose is None:
+        if self.task.uncollated is None:
             samples = [self._sample(place) for place in range(len(self.task.rows))]
-            self._shop.status[MAIN_THREAD] = IDLE
+            self._context.status[MAIN_THREAD] = IDLE
             return samples
         by_row: dict[int, Any] = {}
-        for its_rows, pickled in self.task.loose:
+        for its_rows, pickled in self.task.uncollated:
             by_row.update(zip(its_rows, pickle.loads(pickled), strict=True))
         return [by_row[row] for row in self.task.rows]
 
     def _sample(self, place: int) -> Any:
-        if self._shop.is_cancelled():
+        if self._context.is_cancelled():
             raise CancelledError
         if not self._dataset.transforms:
             return self._read(place)
         read, volume = partial(self._read, place), partial(self._volume, place)
-        return self._shop.user_code.transform(self.task, self.task.positions[place], read, volume)
+        return self._context.user_code.transform(
+            self.task, self.task.positions[place], read, volume
+        )
 
     def _read(self, place: int) -> Sample:
         number, sample = self.task.samples[place], self._ready.pop(place, None)
@@ -168,34 +172,34 @@ class Job:
             patient, index = self._patients[place], self._slices[place]
             sample = patient.blank_sample(index)
             reads = list_reads([(number, patient, index, sample)])
-            self._bytes_read += self._shop.readers.run(reads)
-        self._shop.status[MAIN_THREAD] = number
+            self._bytes_read += self._context.readers.run(reads)
+        self._context.status[MAIN_THREAD] = number
         return sample
 
     def _volume(self, place: int, name: str) -> Array:
-        if self.task.stays:
-            volumes = self._shop.stays[self.task.stays[place]]
+        if self.task.leases:
+            volumes = self._context.leases[self.task.leases[place]]
         else:
-            volumes = self._shop.patients.volumes(self._patients[place])
+            volumes = self._context.patients.volumes(self._patients[place])
         first, before = not volumes.arrays, volumes.bytes_read
         array = volumes.get(name)
         self._bytes_read += volumes.bytes_read - before
         self._volumes_loaded += first and not self._dataset.source.loads_volumes
         return array
 
-    def _columns(self, layout: rows.Layout) -> tuple[int, dict[rows.Path, Array]]:
-        placement = rows.place(layout, self.task.size)
-        memory = self._shop.segment(self.task.segment).view(placement.size, grow=True)
+    def _columns(self, layout: collate.Layout) -> tuple[int, dict[collate.Path, Array]]:
+        placement = collate.place(layout, self.task.size)
+        memory = self._context.segment(self.task.segment).view(placement.size, grow=True)
         return placement.size, placement.views(memory)
 
-    def _check(self, layout: rows.Layout, other: rows.Layout, place: int) -> None:
+    def _check(self, layout: collate.Layout, other: collate.Layout, place: int) -> None:
         if other != layout:
             first, odd = (describe(self._dataset, self.task.samples[at]) for at in (0, place))
-            raise rows.mismatch(layout, first, other, odd)
+            raise collate.mismatch(layout, first, other, odd)
 
     def _fail(self, error: BaseException) -> None:
         stop(self._reading)
-        sample = self._shop.status[MAIN_THREAD]
+        sample = self._context.status[MAIN_THREAD]
         if isinstance(error, SampleError) and error.__cause__:
             sample, error = error.sample, error.__cause__
         if sample == IDLE:

@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 
 from asyncslice.engine import forks
-from asyncslice.engine.messages import Answer, Frames, Order, Setup, frame
+from asyncslice.engine.messages import Answer, Command, Frames, Setup, frame
 from asyncslice.engine.packing import Packed
 from asyncslice.engine.pickling import load_setup
 from asyncslice.engine.segments import Segment, SegmentName
@@ -27,7 +27,7 @@ class _SocketChannel:
         self._frames = Frames()
         self._sending = threading.Lock()
 
-    def receive(self, block: bool) -> list[Order]:
+    def receive(self, block: bool) -> list[Command]:
         if not block and not _is_readable(self._line):
             return []
         count = self._line.recv_into(self._frames.inbox)

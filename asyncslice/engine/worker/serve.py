@@ -1,4 +1,4 @@
-"""A worker's life: take orders, do the earliest batch first, answer."""
+"""A worker's life: take commands, do the earliest batch first, answer."""
 
 import heapq
 import threading
@@ -12,17 +12,17 @@ from asyncslice.engine.messages import (
     IDLE,
     LOADER_THREAD,
     Answer,
+    Command,
     Done,
     Drop,
     Load,
     Loaded,
-    Order,
     Ready,
     Setup,
     Task,
     describe,
 )
-from asyncslice.engine.worker.job import Job, Workshop
+from asyncslice.engine.worker.job import ActiveTask, WorkerContext
 from asyncslice.engine.worker.readers import Readers
 from asyncslice.engine.worker.user_code import UserCode
 
@@ -30,8 +30,8 @@ from asyncslice.engine.worker.user_code import UserCode
 class Channel(Protocol):
     """A worker's line to the scheduler."""
 
-    def receive(self, block: bool) -> list[Order]:
-        """The orders that have arrived. Raises EOFError when the scheduler is gone."""
+    def receive(self, block: bool) -> list[Command]:
+        """The commands that have arrived. Raises EOFError when the scheduler is gone."""
 
     def is_cancelled(self) -> bool:
         """Whether the task in hand is known to be needless."""
@@ -63,13 +63,13 @@ def serve(
 def _refuse_all(channel: Channel, failure: Failure) -> None:
     channel.send(Ready(failed=True))
     while True:
-        for order in channel.receive(block=True):
-            if isinstance(order, Task):
-                channel.send(Done(order.id, failure))
-            elif isinstance(order, Load):
-                channel.send(Loaded(order.stay, failure))
-            elif isinstance(order, Drop):
-                channel.send(order)
+        for command in channel.receive(block=True):
+            if isinstance(command, Task):
+                channel.send(Done(command.id, failure))
+            elif isinstance(command, Load):
+                channel.send(Loaded(command.lease, failure))
+            elif isinstance(command, Drop):
+                channel.send(command)
 
 
 class _Worker:
@@ -79,37 +79,41 @@ class _Worker:
         source = setup.dataset.source
         readers = Readers(setup.threads, source.latency_bound, status)
         patients = OpenPatients(source, setup.dataset.recipe)
-        self._shop = Workshop(setup, status, readers, user_code, patients, channel.is_cancelled)
+        self._context = WorkerContext(
+            setup, status, readers, user_code, patients, channel.is_cancelled
+        )
         self._channel = channel
-        self._jobs: list[tuple[int, int, Job]] = []
+        self._tasks: list[tuple[int, int, ActiveTask]] = []
         self._loads: SimpleQueue[tuple[Load, dict[int, Volumes]] | None] = SimpleQueue()
 
     def run(self) -> None:
         threading.Thread(target=self._load_all, name="asyncslice-loader", daemon=True).start()
         try:
             while True:
-                for order in self._channel.receive(block=not self._jobs):
-                    self._obey(order)
-                if self._jobs:
-                    self._channel.send(heapq.heappop(self._jobs)[2].finish())
+                for command in self._channel.receive(block=not self._tasks):
+                    self._handle(command)
+                if self._tasks:
+                    self._channel.send(heapq.heappop(self._tasks)[2].finish())
         finally:
             self._loads.put(None)
-            self._shop.readers.close()
+            self._context.readers.close()
 
-    def _obey(self, order: Order) -> None:
-        if isinstance(order, Task):
-            heapq.heappush(self._jobs, (order.batch, order.id, Job(order, self._shop)))
-        elif isinstance(order, Load):
-            self._loads.put((order, self._shop.stays))
-        elif isinstance(order, Drop):
-            self._shop.stays.pop(order.stay, None)
-            self._channel.send(order)
+    def _handle(self, command: Command) -> None:
+        if isinstance(command, Task):
+            heapq.heappush(
+                self._tasks, (command.batch, command.id, ActiveTask(command, self._context))
+            )
+        elif isinstance(command, Load):
+            self._loads.put((command, self._context.leases))
+        elif isinstance(command, Drop):
+            self._context.leases.pop(command.lease, None)
+            self._channel.send(command)
         else:
-            while self._jobs:
-                self._channel.send(self._jobs.pop()[2].cancel())
+            while self._tasks:
+                self._channel.send(self._tasks.pop()[2].cancel())
             # A load in progress ends up in the old dict, and is freed with it.
-            self._shop.stays.clear()
-            self._shop.stays = {}
+            self._context.leases.clear()
+            self._context.leases = {}
 
     def _load_all(self) -> None:
         """Volumes load beside the main thread, which goes on serving those that it has."""
@@ -117,21 +121,21 @@ class _Worker:
             pass
 
     def _load_next(self) -> bool:
-        shop, dataset = self._shop, self._shop.setup.dataset
+        context, dataset = self._context, self._context.setup.dataset
         entry = self._loads.get()
         if entry is None:
             return False
-        (stay, sample), stays = entry
-        if stays is not shop.stays:
+        (lease, sample), leases = entry
+        if leases is not context.leases:
             return True
-        shop.status[LOADER_THREAD] = sample
+        context.status[LOADER_THREAD] = sample
         try:
-            stays[stay] = Volumes(shop.patients.open_anew(dataset.index.patients.item(sample)))
-            answer = Loaded(stay, None, stays[stay].patient.held_bytes)
+            leases[lease] = Volumes(context.patients.open_anew(dataset.index.patients.item(sample)))
+            answer = Loaded(lease, None, leases[lease].patient.held_bytes)
         except BaseException as error:
             answer = Loaded(
-                stay, Failure(error, f"loading {describe(dataset, sample, whole=True)}")
+                lease, Failure(error, f"loading {describe(dataset, sample, whole=True)}")
             )
-        shop.status[LOADER_THREAD] = IDLE
+        context.status[LOADER_THREAD] = IDLE
         self._channel.send(answer)
         return True

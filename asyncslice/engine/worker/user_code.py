@@ -8,7 +8,7 @@ from typing import Any
 from asyncslice.dataset.sample_info import SampleInfo, apply_transforms
 from asyncslice.engine.messages import Setup, Task
 from asyncslice.engine.seeding import borrowed_globals, seed_globals
-from asyncslice.engine.survey import own_generators
+from asyncslice.engine.transform_seeding import own_generators
 from asyncslice.grid import Array
 from asyncslice.order.keyed_random import digest
 

@@ -24,7 +24,7 @@ Column = tuple[Path, str | None, str | None, tuple[int, ...]]
 Layout = tuple[Column, ...]
 
 
-class Rows(NamedTuple):
+class Stacked(NamedTuple):
     """A worker's part of a batch.
 
     Attributes:
@@ -118,7 +118,7 @@ def _read_form(form: bytes, count: int) -> tuple[Layout, Any, Placement, dict[Pa
 
 
 def assemble(
-    parts: Sequence[tuple[list[int], Rows]],
+    parts: Sequence[tuple[list[int], Stacked]],
     describe: Callable[[int], str],
     fetch: Callable[[int], Array],
     tensors: bool,

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from asyncslice.engine.links import Link, ProcessLink, ThreadLink
-from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Order, Setup, describe
+from asyncslice.engine.handles import ProcessHandle, ThreadHandle, WorkerHandle
+from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Command, Setup, describe
 from asyncslice.engine.packing import Packed, pack
 from asyncslice.engine.pickling import dump_setup
 from asyncslice.engine.segments import OwnedSegment
@@ -15,7 +15,7 @@ from asyncslice.errors import UsageError
 _START_SECONDS = 60
 
 
-class Crew:
+class WorkerPool:
     """Used on the scheduler's thread, though any may call `starting` and `activity`."""
 
     def __init__(
@@ -27,8 +27,8 @@ class Crew:
     ) -> None:
         self.size = max(setup.workers, 1)
         self.failed = False
-        self.links: dict[int, Link] = {}
-        self._hired_at = time.monotonic()
+        self.handles: dict[int, WorkerHandle] = {}
+        self._started_at = time.monotonic()
         self._setup = setup
         self._context = context
         self._on_answer = on_answer
@@ -39,44 +39,44 @@ class Crew:
         if self._setup.workers:
             self._packed = _pack(self._setup)
         for number in range(self.size):
-            self._hire(number)
+            self._start_worker(number)
 
-    def send(self, number: int, order: Order) -> None:
-        (self.links.get(number) or self._hire(number)).send(order)
+    def send(self, number: int, command: Command) -> None:
+        (self.handles.get(number) or self._start_worker(number)).send(command)
 
     def starting(self) -> bool:
         """Whether a worker is yet to be started, or is still importing."""
-        hiring = time.monotonic() < self._hired_at + _START_SECONDS
-        links = list(self.links.values())
-        return hiring and not (links and all(link.ready for link in links))
+        recent = time.monotonic() < self._started_at + _START_SECONDS
+        handles = list(self.handles.values())
+        return recent and not (handles and all(handle.ready for handle in handles))
 
-    def activity(self, link: Link) -> str:
+    def activity(self, handle: WorkerHandle) -> str:
         """What a worker is doing, or was when it died; empty if it has no sample in hand."""
         dataset = self._setup.dataset
         doings = [
             f"loading {describe(dataset, sample, whole=True)}"
             if thread == LOADER_THREAD
             else f"working on {describe(dataset, sample)}"
-            for thread, sample in enumerate(link.status.tolist())
+            for thread, sample in enumerate(handle.status.tolist())
             if sample != IDLE
         ]
         return " and ".join(list(dict.fromkeys(doings))[:4])
 
     def stop(self) -> None:
-        for link in self.links.values():
-            link.stop()
+        for handle in self.handles.values():
+            handle.stop()
 
     def join(self) -> None:
-        while self.links:
-            self.links.popitem()[1].join()
+        while self.handles:
+            self.handles.popitem()[1].join()
         if self._packed:
             self._packed[0].close()
 
-    def _hire(self, number: int) -> Link:
-        link: Link
+    def _start_worker(self, number: int) -> WorkerHandle:
+        handle: WorkerHandle
         if self._packed:
             segment, packed = self._packed
-            link = ProcessLink(
+            handle = ProcessHandle(
                 number,
                 self._setup,
                 self._on_answer,
@@ -85,10 +85,10 @@ class Crew:
                 (segment.name, packed),
             )
         else:
-            link = ThreadLink(self._setup, self._on_answer)
-        self.links[number] = link
-        self._hired_at = time.monotonic()
-        return link
+            handle = ThreadHandle(self._setup, self._on_answer)
+        self.handles[number] = handle
+        self._started_at = time.monotonic()
+        return handle
 
 
 def _pack(setup: Setup) -> tuple[OwnedSegment, Packed]:

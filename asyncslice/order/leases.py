@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 
-class StayPlanner:
+class LeaseTracker:
     """Told of uses in order, says whether a volume can have stayed in memory since its last.
 
     This is Belady's optimal caching put as interval scheduling: one place serves the present use,

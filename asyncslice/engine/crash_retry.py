@@ -2,8 +2,8 @@
 
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import IDLE, LOADER_THREAD, MAIN_THREAD
-from asyncslice.engine.residency import Stay
-from asyncslice.engine.work import Piece, Run
+from asyncslice.engine.volume_cache import VolumeLease
+from asyncslice.engine.work import Piece, Schedule
 from asyncslice.errors import WorkerError
 
 TRIES = 3
@@ -11,14 +11,20 @@ TRIES = 3
 TRIES_WITHOUT_SUSPECT = 6
 
 
-def blame(run: Run, status: list[int], loading: Stay | None, lost: list[Piece], death: str) -> bool:
+def count_crash(
+    schedule: Schedule,
+    status: list[int],
+    loading: VolumeLease | None,
+    lost: list[Piece],
+    death: str,
+) -> bool:
     """Count the death against what the worker was doing. True if that is now given up."""
     held = set(status[MAIN_THREAD:])
-    suspects: list[tuple[object, Stay | Piece]]
+    suspects: list[tuple[object, VolumeLease | Piece]]
     suspects = [(sample, piece) for piece in lost for sample in held & set(piece.samples)]
     if loading and status[LOADER_THREAD] != IDLE:
-        if suspects and not run.one_at_a_time:
-            run.one_at_a_time = True  # It was either of them. The next death will tell.
+        if suspects and not schedule.one_at_a_time:
+            schedule.one_at_a_time = True  # It was either of them. The next death will tell.
             return False
         suspects = [(loading, loading)]
     tries = TRIES if suspects else TRIES_WITHOUT_SUSPECT
@@ -26,8 +32,8 @@ def blame(run: Run, status: list[int], loading: Stay | None, lost: list[Piece], 
         suspects = [(lost[0].batch, lost[0])]
     elif not suspects and loading:
         suspects = [((loading, "start"), loading)]
-    run.strikes.update({key for key, _ in suspects})
-    culprits = [work for key, work in suspects if run.strikes[key] >= tries]
+    schedule.crashes.update({key for key, _ in suspects})
+    culprits = [work for key, work in suspects if schedule.crashes[key] >= tries]
     for work in culprits:
         work.failure = Failure(
             WorkerError(

@@ -19,8 +19,8 @@ from asyncslice.engine.messages import (
     IDLE,
     Answer,
     Cancel,
+    Command,
     Frames,
-    Order,
     Setup,
     frame,
 )
@@ -34,7 +34,7 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _EXIT_SECONDS = 2
 
 
-class Link(ABC):
+class WorkerHandle(ABC):
     """Used on the scheduler's thread, though any may read `ready` and `status`.
 
     Attributes:
@@ -50,7 +50,7 @@ class Link(ABC):
         self._loop = asyncio.get_running_loop()
 
     @abstractmethod
-    def send(self, order: Order) -> None:
+    def send(self, command: Command) -> None:
         """Never blocks."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Link(ABC):
         """Wait a bounded time for its end."""
 
 
-class ProcessLink(Link, asyncio.BufferedProtocol):
+class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
     """Starts a process. `on_death` is told its number and how it ended."""
 
     def __init__(
@@ -104,11 +104,11 @@ class ProcessLink(Link, asyncio.BufferedProtocol):
             self._loop.create_connection(lambda: self, sock=self._line)
         )
 
-    def send(self, order: Order) -> None:
+    def send(self, command: Command) -> None:
         if self._transport is None:
-            self._unsent.append(frame(order))
+            self._unsent.append(frame(command))
         elif not self._transport.is_closing():
-            self._transport.write(frame(order))
+            self._transport.write(frame(command))
 
     def stop(self) -> None:
         self._stopped = True
@@ -174,7 +174,7 @@ def _cause(exit_code: int | None) -> str:
         return f"signal {-exit_code}"
 
 
-class ThreadLink(Link):
+class ThreadHandle(WorkerHandle):
     """Starts a thread that serves as a process would."""
 
     def __init__(self, setup: Setup, on_answer: Callable[[int, Answer], None]) -> None:
@@ -188,8 +188,8 @@ class ThreadLink(Link):
         )
         self._thread.start()
 
-    def send(self, order: Order) -> None:
-        self._channel.put(order)
+    def send(self, command: Command) -> None:
+        self._channel.put(command)
 
     def stop(self) -> None:
         self._channel.put(None)
@@ -204,24 +204,24 @@ class _QueueChannel:
     def __init__(
         self, loop: asyncio.AbstractEventLoop, on_answer: Callable[[int, Answer], None]
     ) -> None:
-        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._cancels_put = self._cancels_received = 0
         self._loop = loop
         self._on_answer = on_answer
 
-    def put(self, order: Order | None) -> None:
+    def put(self, command: Command | None) -> None:
         """None ends the worker."""
-        self._cancels_put += isinstance(order, Cancel | None)
-        self._orders.put(order)
+        self._cancels_put += isinstance(command, Cancel | None)
+        self._commands.put(command)
 
-    def receive(self, block: bool) -> list[Order]:
-        orders: list[Order] = []
+    def receive(self, block: bool) -> list[Command]:
+        commands: list[Command] = []
         with suppress(Empty):
-            while (order := self._orders.get(block and not orders)) is not None:
-                self._cancels_received += isinstance(order, Cancel)
-                orders.append(order)
+            while (command := self._commands.get(block and not commands)) is not None:
+                self._cancels_received += isinstance(command, Cancel)
+                commands.append(command)
             raise EOFError
-        return orders
+        return commands
 
     def is_cancelled(self) -> bool:
         return self._cancels_put > self._cancels_received
