@@ -4,13 +4,13 @@ import ast
 
 from support import ROOT
 
-BASE = {"errors", "checks", "grid", "statistics"}
+BASE = {"errors", "checks", "grid", "statistics", "units"}
 SCANS = {"formats", "discovery", "alignment"}
 MAY_IMPORT = {
     "order": set(),
     "formats": BASE,
     "discovery": BASE | {"formats"},
-    "alignment": BASE | {"formats", "discovery"},
+    "alignment": BASE | {"formats", "discovery", "read"},
     "store": BASE,
     "conversion": BASE | SCANS | {"store"},
     "sources": BASE | SCANS | {"store"},

@@ -1,11 +1,28 @@
 """Putting a patient's files onto one grid. Every value here can be pickled.
 
-info = inspect_case(case, ReadOptions())  # reads headers only
-image = load_field(case, "image", ReadOptions())
+cohort = number_classes(discover(source))
+info = inspect_case(cohort.cases[0], ReadOptions())  # reads headers only
+image = load_field(cohort.cases[0], "image", ReadOptions())
 """
 
+from asyncslice.alignment.classes import number_classes
 from asyncslice.alignment.inspection import CaseInfo, FieldInfo, inspect_case
+from asyncslice.alignment.labels import background_channel
 from asyncslice.alignment.loading import Volume, load_field
 from asyncslice.alignment.options import ReadOptions
+from asyncslice.alignment.placement import field_files
+from asyncslice.alignment.unlabelled import ignore_value, unlabelled_volume
 
-__all__ = ["CaseInfo", "FieldInfo", "ReadOptions", "Volume", "inspect_case", "load_field"]
+__all__ = [
+    "CaseInfo",
+    "FieldInfo",
+    "ReadOptions",
+    "Volume",
+    "background_channel",
+    "field_files",
+    "ignore_value",
+    "inspect_case",
+    "load_field",
+    "number_classes",
+    "unlabelled_volume",
+]

@@ -6,18 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from asyncslice.alignment.options import ReadOptions
-from asyncslice.alignment.orientation import (
-    Orientation,
-    align,
-    forms_disagree,
-    grid_mismatch,
-    orient_grid,
-    sliver_warning,
-)
+from asyncslice.alignment.orientation import sliver_warning
+from asyncslice.alignment.placement import CaseGrid, PlacedScan
+from asyncslice.alignment.resampling import overlap_warnings
 from asyncslice.discovery.cases import Case, FieldSource
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.scan import Scan, open_scan
+from asyncslice.formats.grids import describe_sizes
+from asyncslice.formats.scan import Scan
 from asyncslice.grid import Geometry
+from asyncslice.statistics import smallest_label_dtype
 
 
 @dataclass(frozen=True)
@@ -39,9 +36,10 @@ class FieldInfo:
 
 @dataclass(frozen=True)
 class CaseInfo:
-    """A patient whose files all lie on one grid.
+    """A patient whose files all come onto one grid.
 
     Attributes:
+        fields: An unlabelled patient lacks its label fields.
         warnings: By kind of doubt, a message about this patient.
     """
 
@@ -50,74 +48,86 @@ class CaseInfo:
     warnings: dict[str, str]
 
 
-@dataclass(frozen=True)
-class PlacedScan:
-    """A file, and how to turn it onto the stored grid."""
-
-    scan: Scan
-    orientation: Orientation
-    by_voxel_order: bool
-
-
 def inspect_case(case: Case, options: ReadOptions) -> CaseInfo:
     """Check every header of a patient, and describe the grid and the fields."""
-    image = open_scan(case.reference)
-    geometry = orient_grid(image, options.orient)
-    warnings = {}
-    if not image.placed:
-        warnings["no orientation"] = (
-            f"{image.path} has neither an sform nor a qform. Its axes are taken as LAS, as nibabel "
-            "takes them, so left and right may be swapped. --orient keep leaves them as they are."
-        )
+    grid = CaseGrid(case, options)
+    warnings = dict(grid.image.warnings)
+    if not grid.image.placed and options.orient != "keep":
+        warnings["no orientation"] += " --orient keep leaves them as they are."
     for plane in options.planes:
-        if message := sliver_warning(geometry, plane):
+        if message := sliver_warning(grid.geometry, plane, options.planes):
             warnings[f"{plane} slivers"] = message
     fields = {}
     for name, source in case.fields.items():
-        placed = place_files(source, image, geometry, options)
-        fields[name] = describe_field(source, [entry.scan for entry in placed], options)
-        for entry in placed:
-            if entry.by_voxel_order:
-                message = f"{entry.scan.path} is paired with its image by voxel order alone."
-                warnings.setdefault("voxel order", message)
-            elif forms_disagree(entry.scan):
-                message = f"The sform and qform of {entry.scan.path} disagree. The sform is used."
-                warnings.setdefault("sform and qform", message)
-    return CaseInfo(geometry, fields, warnings)
+        files = grid.place_field(name)
+        fields[name] = describe_field(source, files, grid.geometry, case.frame, options)
+        for file in files:
+            warnings = _file_warnings(file, grid.image, source.is_label) | warnings
+    return CaseInfo(grid.geometry, fields, warnings)
 
 
-def place_files(
-    source: FieldSource, image: Scan, geometry: Geometry, options: ReadOptions
-) -> list[PlacedScan]:
-    """Open a field's files, and refuse any that is not on the image's grid."""
-    placed = []
-    for scan in map(open_scan, source.files):
-        orientation = align(scan, image, geometry)
-        if orientation is None and not (options.trust_voxel_order and scan.shape == image.shape):
-            raise grid_mismatch(scan, image)
-        placed.append(PlacedScan(scan, orientation or geometry.orientation, orientation is None))
-    return placed
-
-
-def describe_field(source: FieldSource, scans: list[Scan], options: ReadOptions) -> FieldInfo:
+def describe_field(
+    source: FieldSource,
+    files: list[PlacedScan],
+    geometry: Geometry,
+    frame: int | None,
+    options: ReadOptions,
+) -> FieldInfo:
     """The one type and scaling that serve all of a field's files."""
-    channels, scaling = sum(scan.channels for scan in scans), (1.0, 0.0)
+    scans = [file.scan for file in files]
+    channels, scaling = sum(_channels(scan, frame) for scan in scans), (1.0, 0.0)
     scalings = {(scan.slope, scan.intercept) for scan in scans}
     dtype = np.result_type(*(scan.dtype for scan in scans))
+    is_resampled = any(file.method == "resampled" for file in files)
     if source.classes:
         for scan in scans:
-            if scan.channels > 1:
+            if has_mask_per_class(source) and _channels(scan, frame) > 1:
                 raise ConversionError(
                     f"{scan.path} has {scan.channels} channels, but the mask of one class has one."
                 )
-        channels, dtype = 1, np.dtype(np.uint8 if max(source.classes) < 256 else np.int16)
+        channels, dtype = 1, smallest_label_dtype(0, max(source.classes))
     elif source.is_label:
         if dtype.kind == "f" or scalings != {scaling}:
             dtype = np.dtype(np.int32)
-    elif len(scalings) == 1 and (options.nan is None or dtype.kind != "f"):
+    elif len(scalings) == 1 and not is_resampled and (options.nan is None or dtype.kind != "f"):
         # Floats are scaled before `nan` goes in, since no raw value may scale to exactly that.
         (scaling,) = scalings
     else:
-        dtype = np.result_type(dtype, np.float32)
-    size = channels * math.prod(scans[0].shape) * dtype.itemsize
-    return FieldInfo(channels, dtype.name, *scaling, 2 * (size + max(s.nbytes for s in scans)))
+        exact = (file.scan.dtype for file in files if file.method != "resampled")
+        dtype = np.result_type(np.float32, *exact)
+    size = channels * math.prod(geometry.shape) * dtype.itemsize
+    # Resampling holds a file's values as floats beside its voxels.
+    largest = max(scan.nbytes * (1 + 4 * is_resampled // scan.dtype.itemsize) for scan in scans)
+    return FieldInfo(channels, dtype.name, *scaling, 2 * (size + largest))
+
+
+def has_mask_per_class(source: FieldSource) -> bool:
+    """Whether `classes` has a value for each file, rather than for each segment of each file."""
+    return len(source.classes) == len(source.files)
+
+
+def _channels(scan: Scan, frame: int | None) -> int:
+    if frame is None or scan.channels == 1 or scan.is_segmentation:
+        return scan.channels
+    if frame >= scan.channels:
+        raise ConversionError(
+            f"{scan.path} has {scan.channels} time frames, fewer than its patient's image. Give "
+            "every file of a patient the same frames."
+        )
+    return 1
+
+
+def _file_warnings(file: PlacedScan, image: Scan, is_label: bool) -> dict[str, str]:
+    scan = file.scan
+    if file.method == "voxel order":
+        return {"voxel order": f"{scan.path} is paired with its image by voxel order alone."}
+    warnings = {kind: text for kind, text in scan.warnings.items() if kind != "no orientation"}
+    if file.method == "resampled":
+        warnings |= overlap_warnings(scan, image, is_label)
+    # Annotation tools leave out the empty parts of a segmentation as a matter of course.
+    if file.method == "padded" and not scan.is_segmentation:
+        warnings["padded"] = (
+            f"{scan.path} covers only {describe_sizes(scan.shape)} of its image's "
+            f"{describe_sizes(image.shape)} voxels. The rest is taken as background."
+        )
+    return warnings

@@ -1,10 +1,13 @@
 """Turning what was saved as a label map into integers."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.scan import Scan
+from asyncslice.formats.scan import Scan
 from asyncslice.grid import Array
+from asyncslice.statistics import smallest_label_dtype
 
 _ROUNDING = 0.05
 # A value that was exactly at the limit may lie a little beyond it once saved as float32.
@@ -38,27 +41,48 @@ def integer_labels(voxels: Array, scan: Scan, field: str, nan: float | None) -> 
             )
         if low < _INT32.min or high > _INT32.max:
             raise _not_labels(scan, field, f"values too large for classes ({low:g} to {high:g})")
-        needed = np.promote_types(labels.dtype, _smallest_type(low, high))
+        needed = np.promote_types(labels.dtype, smallest_label_dtype(low, high))
         labels = labels.astype(needed, copy=False)
         labels[index] = rounded
     return labels, replaced
 
 
-def paint_mask(label_map: Array, mask: Array, value: int, scan: Scan) -> int:
-    """Write one class into a label map, and count the voxels that another class held."""
-    overlap, marks = 0, set()
-    for target, source in zip(label_map[0], mask[0], strict=True):
-        if source.any():
-            inside = source != 0
-            marks |= {int(source[inside].min()), int(source[inside].max())}
-            overlap += int(np.count_nonzero(target[inside]))
-            target[inside] = value
-    if len(marks) > 1:
-        raise ConversionError(
-            f"{scan.path} should be the binary mask of one class, but it holds both {min(marks)} "
-            f"and {max(marks)}. If it is a whole label map, name it with --field label=PATTERN."
-        )
+def paint(target: Array, values: Array) -> int:
+    """Merge classes into a slice, where the highest wins; count the voxels that two claim."""
+    overlap = int(np.count_nonzero((target != 0) & (values != 0) & (target != values)))
+    np.maximum(target, values, out=target, casting="unsafe")
     return overlap
+
+
+def mask_slices(mask: Array, value: int, scan: Scan) -> Iterator[tuple[int, Array]]:
+    """The slices of a (z, y, x) binary mask that are not empty, with `value` for the class."""
+    marks: set[int] = set()
+    for z, pixels in enumerate(mask):
+        if pixels.any():
+            inside = pixels != 0
+            marks |= {int(pixels[inside].min()), int(pixels[inside].max())}
+            if len(marks) > 1:
+                raise ConversionError(
+                    f"{scan.path} should be the binary mask of one class, but it holds both "
+                    f"{min(marks)} and {max(marks)}. If it is a whole label map, match it with a "
+                    "pattern that has no {class}."
+                )
+            yield z, inside * np.min_scalar_type(value).type(value)
+
+
+def background_channel(voxels: Array) -> int | None:
+    """The channel of a one-hot (c, z, y, x) map that is set exactly where no other is.
+
+    Where the channels share the volume out, each fits, and it is the one in the corners.
+    """
+    if len(voxels) == 1:
+        return None
+    corners = voxels[np.ix_(range(len(voxels)), [0, -1], [0, -1], [0, -1])]
+    channel = int(np.count_nonzero(corners, axis=(1, 2, 3)).argmax())
+    for pixels in voxels.swapaxes(0, 1):
+        if ((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(axis=0)).any():
+            return None
+    return channel
 
 
 def scaled(voxels: Array, scan: Scan) -> Array:
@@ -70,16 +94,10 @@ def scaled(voxels: Array, scan: Scan) -> Array:
     return values
 
 
-def _smallest_type(low: float, high: float) -> str:
-    if low >= 0 and high <= 255:
-        return "uint8"
-    return "int16" if low >= -32768 and high <= 32767 else "int32"
-
-
 def _not_labels(scan: Scan, field: str, problem: str) -> ConversionError:
     return ConversionError(
         f"{scan.path} is read as the label map {field!r}, but it holds {problem}. If it was "
         "resampled, do that again with nearest-neighbour interpolation. To keep it as an image "
-        "field, such as a probability map, pass --label none, or name only the true label maps "
-        "with --label."
+        "field, such as a probability map, leave it out of the label fields: --label none does "
+        "that for all."
     )

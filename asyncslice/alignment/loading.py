@@ -1,17 +1,26 @@
 """Reading one field of one patient onto the stored grid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from asyncslice.alignment.inspection import FieldInfo, PlacedScan, describe_field, place_files
-from asyncslice.alignment.labels import integer_labels, paint_mask, scaled
+from asyncslice.alignment.inspection import describe_field, has_mask_per_class
+from asyncslice.alignment.labels import (
+    background_channel,
+    integer_labels,
+    mask_slices,
+    paint,
+    scaled,
+)
 from asyncslice.alignment.options import ReadOptions
-from asyncslice.alignment.orientation import orient_grid, reorient
+from asyncslice.alignment.orientation import reorient
+from asyncslice.alignment.placement import CaseGrid, PlacedScan
+from asyncslice.alignment.resampling import loss_warnings, resample_image, resample_labels
 from asyncslice.discovery.cases import Case
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.scan import open_scan
-from asyncslice.grid import Array
+from asyncslice.formats.frames import read_frame
+from asyncslice.formats.scan import Scan
+from asyncslice.grid import Array, Geometry
 
 
 @dataclass(frozen=True)
@@ -20,85 +29,146 @@ class Volume:
 
     Attributes:
         voxels: (c, z, y, x) on the stored grid. Often a flipped or transposed view.
+        geometry: That grid, as the files gave it while they were read.
         replaced: How many voxels were NaN or infinite before the option `nan` replaced them.
-        overlap: How many times a class's mask covered a voxel of an earlier class.
+        overlap: How many times a class's mask covered a voxel of another class.
+        warnings: By kind, what merging or resampling lost.
     """
 
     voxels: Array
+    geometry: Geometry
     slope: float = 1.0
     intercept: float = 0.0
     replaced: int = 0
     overlap: int = 0
+    warnings: dict[str, str] = field(default_factory=dict)
 
 
 def load_field(case: Case, name: str, options: ReadOptions) -> Volume:
     """Read a field's files, aligned with the patient's image and oriented."""
-    source = case.fields[name]
-    image = open_scan(case.reference)
-    geometry = orient_grid(image, options.orient)
-    files = place_files(source, image, geometry, options)
-    info = describe_field(source, [file.scan for file in files], options)
-    shape = (info.channels, *geometry.shape[::-1])
-    try:
-        if source.classes:
-            return _merge_masks(files, source.classes, np.zeros(shape, info.dtype), name, options)
-        if source.is_label:
-            return _load_labels(files, name, options)
-        return _load_image(files, info, shape, options)
-    except MemoryError as error:
-        raise ConversionError(
-            f"{files[0].scan.path} does not fit in memory: loading it takes up to "
-            f"{info.peak_bytes / 2**30:.1f} GiB. Use fewer workers, or a larger machine."
-        ) from error
+    return _FieldLoader(case, name, options).load()
 
 
-def _load_image(
-    files: list[PlacedScan], info: FieldInfo, shape: tuple[int, ...], options: ReadOptions
-) -> Volume:
-    def is_as_stored(file: PlacedScan) -> bool:
-        return (file.scan.slope, file.scan.intercept) == (info.slope, info.intercept)
+class _FieldLoader:
+    """Reads one field, and keeps count of what its files needed."""
 
-    if len(files) == 1 and is_as_stored(files[0]):
-        voxels = reorient(files[0].scan.read(), files[0].orientation)
-    else:
-        voxels, first = np.empty(shape, info.dtype), 0
-        for file in files:
-            part = reorient(file.scan.read(), file.orientation)
-            for channel, z in np.ndindex(part.shape[:2]):
-                raw = part[channel, z]
-                with np.errstate(over="ignore", invalid="ignore"):
-                    voxels[first + channel, z] = (
-                        raw if is_as_stored(file) else scaled(raw, file.scan)
-                    )
+    def __init__(self, case: Case, name: str, options: ReadOptions) -> None:
+        grid = CaseGrid(case, options)
+        self._name, self._source, self._frame = name, case.fields[name], case.frame
+        self._nan = options.nan
+        self._geometry, self._files = grid.geometry, grid.place_field(name)
+        self._info = describe_field(self._source, self._files, grid.geometry, case.frame, options)
+        self._shape = (self._info.channels, *grid.geometry.shape[::-1])
+        self._replaced = self._overlap = 0
+        self._warnings: dict[str, str] = {}
+
+    def load(self) -> Volume:
+        info = self._info
+        try:
+            if self._source.classes:
+                voxels = self._merged_classes()
+            elif self._source.is_label:
+                parts = [self._onto_grid(self._labels(file.scan), file) for file in self._files]
+                voxels = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            else:
+                voxels = self._image()
+        except MemoryError as error:
+            raise ConversionError(
+                f"{self._files[0].scan.path} does not fit in memory: loading it takes up to "
+                f"{info.peak_bytes / 2**30:.1f} GiB. Free some memory, or use a larger machine."
+            ) from error
+        counts = self._replaced, self._overlap
+        return Volume(voxels, self._geometry, info.slope, info.intercept, *counts, self._warnings)
+
+    def _read(self, scan: Scan) -> Array:
+        if self._frame is None or scan.channels == 1 or scan.is_segmentation:
+            return scan.read()
+        return read_frame(scan, self._frame)
+
+    def _image(self) -> Array:
+        if len(self._files) == 1:
+            return self._image_part(self._files[0])
+        voxels, first = np.empty(self._shape, self._info.dtype), 0
+        for file in self._files:
+            part = self._image_part(file)
+            voxels[first : first + len(part)] = part
             first += len(part)
-    replaced = 0
-    if options.nan is not None and voxels.dtype.kind == "f":
-        for index in np.ndindex(voxels.shape[:2]):
-            nonfinite = ~np.isfinite(voxels[index])
-            replaced += int(np.count_nonzero(nonfinite))
-            voxels[index][nonfinite] = options.nan
-    return Volume(voxels, info.slope, info.intercept, replaced)
+        return voxels
+
+    def _image_part(self, file: PlacedScan) -> Array:
+        scan, info = file.scan, self._info
+        voxels = raw = self._read(scan)
+        is_resampled = file.method == "resampled"
+        if is_resampled or (scan.slope, scan.intercept) != (info.slope, info.intercept):
+            dtype = np.dtype(np.float32 if is_resampled else info.dtype)
+            voxels = raw if raw.dtype == dtype else np.empty(raw.shape, dtype)
+            with np.errstate(over="ignore", invalid="ignore"):
+                for index in np.ndindex(raw.shape[:2]):
+                    voxels[index] = scaled(raw[index], scan)
+        del raw
+        if self._nan is not None and voxels.dtype.kind == "f":
+            for index in np.ndindex(voxels.shape[:2]):
+                nonfinite = ~np.isfinite(voxels[index])
+                self._replaced += int(np.count_nonzero(nonfinite))
+                voxels[index][nonfinite] = self._nan
+        if is_resampled:
+            return resample_image(voxels, scan, self._geometry)
+        return reorient(voxels, file.orientation)
+
+    def _labels(self, scan: Scan) -> Array:
+        labels, replaced = integer_labels(self._read(scan), scan, self._name, self._nan)
+        self._replaced += replaced
+        return labels
+
+    def _merged_classes(self) -> Array:
+        """One label map from binary masks or from segments, which each have a value."""
+        voxels, values = np.zeros(self._shape, self._info.dtype), iter(self._source.classes)
+        for file in self._files:
+            scan = file.scan
+            if has_mask_per_class(self._source):
+                value = next(values)
+                names = {value: scan.segments[0].name if scan.is_segmentation else scan.path.name}
+                pieces = mask_slices(self._labels(scan)[0], value, scan)
+            else:
+                own = [next(values) for _ in scan.segments]
+                names = {value: one.name for value, one in zip(own, scan.segments, strict=True)}
+                pieces = scan.read_segments(own)
+            if file.method == "resampled":
+                labels = np.zeros((1, *scan.shape[::-1]), voxels.dtype)
+                self._overlap += sum(paint(labels[0, z], pixels) for z, pixels in pieces)
+                target, pieces = voxels, enumerate(self._onto_grid(labels, file, names)[0])
+            else:
+                target = _in_file_order(voxels, file)
+            self._overlap += sum(paint(target[0, z], pixels) for z, pixels in pieces)
+        if self._overlap:
+            self._warnings["overlap"] = (
+                f"The masks of {self._name!r} overlap in {self._overlap:,} voxels. Each goes to "
+                "the class with the highest value."
+            )
+        return voxels
+
+    def _onto_grid(
+        self, labels: Array, file: PlacedScan, names: dict[int, str] | None = None
+    ) -> Array:
+        if file.method in ("exact", "voxel order"):
+            return reorient(labels, file.orientation)
+        if file.method == "padded":
+            voxels = np.zeros((len(labels), *self._shape[1:]), labels.dtype)
+            _in_file_order(voxels, file)[...] = labels
+        else:
+            voxels = resample_labels(labels, file.scan, self._geometry)
+            names = names or {one.value: one.name for one in file.scan.segments}
+            self._warnings |= loss_warnings(labels, voxels, file.scan, self._geometry, names)
+        if (background := background_channel(labels)) is not None:
+            voxels[background][~voxels.any(axis=0)] = labels[background].max()
+        return voxels
 
 
-def _load_labels(files: list[PlacedScan], name: str, options: ReadOptions) -> Volume:
-    parts = [_read_labels(file, name, options) for file in files]
-    if len(parts) == 1:
-        return parts[0]
-    voxels = np.concatenate([part.voxels for part in parts])
-    return Volume(voxels, replaced=sum(part.replaced for part in parts))
-
-
-def _merge_masks(
-    files: list[PlacedScan], values: tuple[int, ...], voxels: Array, name: str, options: ReadOptions
-) -> Volume:
-    replaced = overlap = 0
-    for file, value in zip(files, values, strict=True):
-        mask = _read_labels(file, name, options)
-        replaced += mask.replaced
-        overlap += paint_mask(voxels, mask.voxels, value, file.scan)
-    return Volume(voxels, replaced=replaced, overlap=overlap)
-
-
-def _read_labels(file: PlacedScan, name: str, options: ReadOptions) -> Volume:
-    labels, replaced = integer_labels(file.scan.read(), file.scan, name, options.nan)
-    return Volume(reorient(labels, file.orientation), replaced=replaced)
+def _in_file_order(voxels: Array, file: PlacedScan) -> Array:
+    """View the stored voxels that a file covers, in that file's voxel order."""
+    window = [slice(None)] * 4
+    for (axis, _), size in zip(file.orientation, file.scan.shape, strict=True):
+        window[3 - axis] = slice(file.corner[axis], file.corner[axis] + size)
+    turned = np.moveaxis(voxels[*window], [3 - axis for axis, _ in file.orientation], [3, 2, 1])
+    x, y, z = (sign for _, sign in file.orientation)
+    return turned[:, ::z, ::y, ::x]

@@ -17,12 +17,14 @@ class ReadOptions:
         nan: The value that replaces NaN and infinity. None keeps them in images.
         trust_voxel_order: Pair a file with the image by array index where its header does not
             place it on the image's grid.
+        resample: Interpolate a file that lies on another grid onto the image's.
     """
 
     planes: tuple[str, ...] = ("axial",)
     orient: str = "RAS"
     nan: float | None = None
     trust_voxel_order: bool = False
+    resample: bool = False
 
     def __post_init__(self) -> None:
         if not self.planes or not set(self.planes) <= set(PLANES):

@@ -1,6 +1,5 @@
-"""Bringing files onto one oriented grid, by flips and permutations alone."""
+"""The grid on which a patient is stored, and turning voxels by flips and permutations."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,13 @@ import numpy as np
 from nibabel import orientations
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.scan import Scan
+from asyncslice.formats.grids import describe_sizes, is_regular
+from asyncslice.formats.nifti.header import make_header
+from asyncslice.formats.scan import Scan
 from asyncslice.grid import Array, Geometry
 
 Orientation = tuple[tuple[int, int], ...]
-# How far, in voxels, two grids may lie apart at any corner and still count as one. Headers hold
-# float32, and many tools round the spacing to a few decimals.
-_TOLERANCE = 0.1
+Shape = tuple[int, int, int]
 _SLIVER_RATIO = 3.0
 _WORLD_PLANES = ("sagittal", "coronal", "axial")
 _UNCHANGED: Orientation = ((0, 1), (1, 1), (2, 1))
@@ -23,41 +22,35 @@ _nibabel: Any = orientations  # Its functions have no type hints.
 
 def orient_grid(image: Scan, orient: str) -> Geometry:
     """The grid on which a patient is stored. It knows every plane."""
-    if not _is_regular(image.affine):
+    if not is_regular(image.affine):
         raise ConversionError(
             f"{image.path} has an affine that is singular or not finite, so its axes have no "
-            f"direction:\n{_describe(image)}\nRepair the header's sform or qform."
+            f"direction:\n{describe_grid(image)}\nRepair its header."
         )
     to_world = _nibabel.io_orientation(image.affine)
     orientation = _UNCHANGED
     if orient != "keep":
         orientation = _integers(_nibabel.ornt_transform(to_world, _nibabel.axcodes2ornt(orient)))
-    shape, affine = _reoriented_grid(image, orientation)
+    shape, affine = reoriented_grid(image.shape, image.affine, orientation)
     planes = {_WORLD_PLANES[int(to_world[axis, 0])]: orientation[axis][0] for axis in range(3)}
     return Geometry(
         shape=shape,
         affine=tuple(map(tuple, affine.tolist())),
         orientation=orientation,
         planes={**planes, "native": orientation[2][0]},
-        header=image.header,
+        header=image.header or make_header(image.shape, image.affine, image.placed),
     )
 
 
-def align(scan: Scan, image: Scan, geometry: Geometry) -> Orientation | None:
-    """How to turn a file onto the stored grid, or None if its header does not place it there."""
-    if scan.shape == image.shape and np.array_equal(scan.affine, image.affine):
-        return geometry.orientation
-    if not _is_regular(scan.affine):
-        return None
-    target = np.array(geometry.affine)
-    orientation = _integers(_nibabel.io_orientation(np.linalg.solve(target, scan.affine)))
-    shape, affine = _reoriented_grid(scan, orientation)
-    if shape != geometry.shape or not _coincide(target, affine, shape):
-        return None
-    # The affine of a blank header is only a guess, and no reason to mirror a mask.
-    if not (scan.placed and image.placed) and orientation != geometry.orientation:
-        return None
-    return orientation
+def nearest_orientation(affine: Array, target: Array) -> Orientation:
+    """The flips and the permutation that bring a grid's axes nearest to those of `target`."""
+    return _integers(_nibabel.io_orientation(np.linalg.solve(target, affine)))
+
+
+def reoriented_grid(shape: Shape, affine: Array, orientation: Orientation) -> tuple[Shape, Array]:
+    """The shape and the affine of voxels that `reorient` has turned."""
+    x, y, z = (size for _, size in sorted(zip(orientation, shape, strict=True)))
+    return (x, y, z), affine @ _nibabel.inv_ornt_aff(np.array(orientation), shape)
 
 
 def reorient(voxels: Array, orientation: Orientation) -> Array:
@@ -67,30 +60,8 @@ def reorient(voxels: Array, orientation: Orientation) -> Array:
     return np.moveaxis(flipped, [3, 2, 1], [3 - axis for axis, _ in orientation])
 
 
-def grid_mismatch(scan: Scan, image: Scan) -> ConversionError:
-    """The error for a file that `align` cannot place."""
-    remedy = "Resample it onto the image's grid (nearest neighbour for a label map)."
-    if scan.shape == image.shape:
-        remedy += (
-            " If it was saved with a blank or wrong header but in the image's voxel order, pass "
-            "--trust-voxel-order."
-        )
-    return ConversionError(
-        f"{scan.path} is not on the grid of {image.path}.\n"
-        f"{_describe(image)}\n{_describe(scan)}\n{remedy}"
-    )
-
-
-def forms_disagree(scan: Scan) -> bool:
-    """Whether a header's qform places the voxels elsewhere than its sform."""
-    if scan.rival_affine is None or not _is_regular(scan.affine):
-        return False
-    # A quaternion in float32 is too coarse for the usual tolerance when it is near a half turn.
-    return not _coincide(scan.affine, scan.rival_affine, scan.shape, tolerance=1.0)
-
-
-def sliver_warning(geometry: Geometry, plane: str) -> str | None:
-    """Say so if a plane cuts across the thick slices of a scan."""
+def sliver_warning(geometry: Geometry, plane: str, planes: tuple[str, ...]) -> str | None:
+    """Say so if `plane`, which is one of the chosen `planes`, cuts across thick slices."""
     spacing, cut = geometry.spacing, geometry.planes[plane]
     fine, coarse = sorted((axis for axis in range(3) if axis != cut), key=spacing.__getitem__)
     _, height, width = geometry.stack_shape(plane)
@@ -98,46 +69,28 @@ def sliver_warning(geometry: Geometry, plane: str) -> str | None:
         coarse = geometry.shape.index(1)
     elif spacing[coarse] < _SLIVER_RATIO * max(spacing[fine], spacing[cut]):
         return None
-    better = next(name for name in _WORLD_PLANES if geometry.planes[name] == coarse)
+    better = [name for name in (*_WORLD_PLANES, "native") if geometry.planes[name] == coarse]
+    advice = ": consider " + ", or ".join(f"--plane {name}" for name in better)
+    if set(better) & set(planes):
+        advice = ", which is stored too"
     return (
         f"The {plane} plane cuts this thick-slice scan into slivers of {height} x {width} voxels "
-        f"(spacing {_by(spacing)}). It was acquired in the {better} plane: consider "
-        f"--plane {better}, or --plane native."
+        f"(spacing {describe_sizes(spacing)}). It was acquired in the {better[0]} plane{advice}."
     )
 
 
-def _reoriented_grid(scan: Scan, orientation: Orientation) -> tuple[tuple[int, int, int], Array]:
-    x, y, z = (size for _, size in sorted(zip(orientation, scan.shape, strict=True)))
-    return (x, y, z), scan.affine @ _nibabel.inv_ornt_aff(np.array(orientation), scan.shape)
-
-
-def _coincide(
-    affine: Array, other: Array, shape: tuple[int, ...], tolerance: float = _TOLERANCE
-) -> bool:
-    corners = np.array(list(itertools.product(*((0, size - 1) for size in shape), [1]))).T
-    with np.errstate(all="ignore"):
-        return bool(np.abs(np.linalg.solve(affine, other @ corners) - corners).max() <= tolerance)
-
-
-def _is_regular(affine: Array) -> bool:
-    return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
-
-
-def _integers(orientation: Array) -> Orientation:
-    return tuple((int(axis), int(sign)) for axis, sign in orientation)
-
-
-def _describe(scan: Scan) -> str:
+def describe_grid(scan: Scan) -> str:
+    """A file's shape, spacing and affine, as indented lines."""
     name = Path(*scan.path.parts[-2:])
-    summary = f"    {name}: shape {_by(scan.shape)}"
-    if _is_regular(scan.affine):
-        spacing = tuple(np.linalg.norm(scan.affine[:3, :3], axis=0))
-        summary += f", spacing {_by(spacing)}, {''.join(_nibabel.aff2axcodes(scan.affine))}"
+    summary = f"    {name}: shape {describe_sizes(scan.shape)}"
+    if is_regular(scan.affine):
+        spacing = describe_sizes(np.linalg.norm(scan.affine[:3, :3], axis=0))
+        summary += f", spacing {spacing}, {''.join(_nibabel.aff2axcodes(scan.affine))}"
     if not scan.placed:
-        summary += " (blank header: no sform or qform)"
+        summary += " (blank header: no orientation)"
     rows = ["    " + "".join(f"{value:12.4f}" for value in row) for row in scan.affine[:3]]
     return "\n".join([summary, *rows])
 
 
-def _by(values: tuple[float, ...]) -> str:
-    return " x ".join(f"{value:.5g}" for value in values)
+def _integers(orientation: Array) -> Orientation:
+    return tuple((int(axis), int(sign)) for axis, sign in orientation)

@@ -2,9 +2,7 @@
 
 import math
 import os
-import re
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,10 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.header import parse_header, read_header_bytes
+from asyncslice.formats.nifti.header import parse_header, raw_header, read_header_bytes
+from asyncslice.formats.stream import Stream
 from asyncslice.grid import Array
-from asyncslice.store.naming import folder_names
+from asyncslice.store.naming import file_stems
 
 _DESCRIPTION = b"asyncslice prediction"
 # All else in a header, such as scaling, intent and display range, describes the source's values.
@@ -24,38 +23,25 @@ _SPATIAL_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units", "dim_info"),
 )
-# A tilde marks the names that stand in for unsafe ids.
-_SAFE = re.compile(r'(?!\.)[^\x00-\x1f/\\:*?"<>|~]+')
-_LONGEST_BYTES = 240
 
 
 def file_names(patients: Sequence[str]) -> dict[str, str]:
-    """`<id>.nii.gz`. An id that is no safe file name gives way to its folder's name in a store."""
-    substitutes = folder_names(patients)
-    spellings = Counter(patient.lower() for patient in patients)
-
-    def is_safe(patient: str) -> bool:
-        return (
-            _SAFE.fullmatch(patient) is not None
-            and len(os.fsencode(patient)) <= _LONGEST_BYTES
-            and spellings[patient.lower()] == 1
-        )
-
-    return {one: f"{one if is_safe(one) else substitutes[one]}.nii.gz" for one in patients}
+    """`<id>.nii.gz`. An id that is no safe file name gives way to one that is."""
+    return {patient: f"{stem}.nii.gz" for patient, stem in file_stems(patients).items()}
 
 
 def is_prediction(path: Path) -> bool:
     """Whether `save_volume` wrote this file."""
     try:
-        header: Any = parse_header(read_header_bytes(path))
-    except (ConversionError, ValueError):
+        header: Any = raw_header(read_header_bytes(Stream.of(path)))
+    except ConversionError:
         return False
     return bool(header["descrip"] == _DESCRIPTION)
 
 
 def save_volume(path: Path, voxels: Array, source_header: bytes) -> None:
     """Write C-contiguous (c, z, y, x) voxels. Whatever happens, `path` is never half a file."""
-    header = _make_header(parse_header(source_header), voxels)
+    header = _make_header(source_header, voxels)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -72,12 +58,14 @@ def save_volume(path: Path, voxels: Array, source_header: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _make_header(source: Any, voxels: Array) -> Any:
-    """Fields are copied one by one: going through an affine would round the qform anew."""
+def _make_header(block: bytes, voxels: Array) -> Any:
+    """Fields are copied unrepaired, so that any tool puts the prediction where it puts the scan."""
+    source: Any = raw_header(block)
+    parsed: Any = parse_header(block)
     kind: Any = Nifti2Header if isinstance(source, Nifti2Header) else Nifti1Header
     header = kind()
     header.set_data_dtype(voxels.dtype)
-    header.set_data_shape(_file_shape(source.get_data_shape(), voxels))
+    header.set_data_shape(_file_shape(parsed.get_data_shape(), voxels))
     for field in _SPATIAL_FIELDS:
         header[field] = source[field]
     beyond_space = header["pixdim"][4 : header["dim"][0] + 1]

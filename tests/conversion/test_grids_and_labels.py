@@ -158,7 +158,7 @@ def test_rounding_noise_in_an_affine_is_accepted(tmp_path, store):
 @pytest.mark.parametrize(
     ("shape", "change", "shown"),
     [
-        ((6, 5, 3), np.eye(4), "shape 6 x 5 x 3"),
+        ((6, 5, 5), np.eye(4), "shape 6 x 5 x 5"),
         (SHAPE, nib.affines.from_matvec(np.eye(3), [0.5, 0, 0]), "-6.2500"),
         (SHAPE, np.diag([1, 1, 1.2, 1]), "spacing 1.5 x 2 x 3,"),
         (SHAPE, np.diag([-1, 1, 1, 1]), "LAS"),
@@ -215,9 +215,12 @@ def test_slivers_get_one_warning_for_all_patients(tmp_path, store):
     for name in "abc":
         save(tmp_path / f"in/{name}.nii", affine=np.diag([0.7, 5, 0.7, 1]))
     convert(tmp_path / "in", store, plane="coronal")
-    with pytest.warns(AsyncSliceWarning, match="axial .*slivers.*--plane coronal.*2 more") as seen:
+    with pytest.warns(AsyncSliceWarning, match="axial .*slivers.*is stored too.*2 more") as seen:
         convert(tmp_path / "in", store, plane=["coronal", "axial"])
     assert len(seen) == 1
+    assert "--plane" not in str(seen[0].message)
+    with pytest.warns(AsyncSliceWarning, match=r"consider --plane coronal\."):
+        convert(tmp_path / "in", store, plane="native", overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -233,6 +236,7 @@ def test_wrong_options_are_refused(tmp_path, store, option):
 
 
 @needs_real_scans
+@pytest.mark.filterwarnings("ignore:The label maps name their values differently")
 def test_real_scans_equal_nibabel_and_the_liver_is_in_place(store):
     convert(REAL, store)
     assert_holds_pairs(store, REAL)

@@ -56,6 +56,7 @@ def test_unconverted_files_give_every_plane(scans, plane):
 
 
 @needs_real_scans
+@pytest.mark.filterwarnings("ignore:The label maps name their values differently")
 def test_real_scans_equal_nibabel_and_the_liver_is_where_it_belongs(tmp_path):
     convert(REAL, tmp_path / "s")
     assert_equals_nibabel(SliceDataset(tmp_path / "s"), REAL)

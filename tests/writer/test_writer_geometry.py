@@ -221,6 +221,7 @@ def test_absent_and_disagreeing_forms_are_kept(tmp_path, qform, sform):
 
 
 @needs_real_scans
+@pytest.mark.filterwarnings("ignore:The label maps name their values differently")
 def test_real_labels_come_back(tmp_path):
     written = echo(SliceDataset.from_nifti(REAL, size="max"), tmp_path)
     assert len(written) == 3

@@ -1,56 +1,97 @@
-"""Recognising and parsing the bytes of a NIfTI header."""
+"""Recognising, parsing and making the bytes of a NIfTI header."""
 
 import logging
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 from nibabel.nifti1 import Nifti1Header, Nifti1PairHeader
 from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.stream import COPY_AGAIN, read_start
+from asyncslice.formats.impostors import not_a
+from asyncslice.formats.stream import COPY_AGAIN, Stream
+from asyncslice.grid import Array
 
 _NIFTI1_SIZE, _NIFTI2_SIZE = 348, 540
+_NIFTI1_LONGEST_AXIS = 32767
 _CLASSES: dict[bytes, type[Nifti1Header]] = {
     b"n+1": Nifti1Header,
     b"ni1": Nifti1PairHeader,
     b"n+2": Nifti2Header,
     b"ni2": Nifti2PairHeader,
 }
-_TO_NIFTI = "Convert it to NIfTI first"
-# Files that turn up under a NIfTI name: where their signature stands, and what to tell the user.
-_IMPOSTORS = [
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the scan. Run `git lfs pull`."),
-    (0, b"/annex/objects", "a git-annex pointer, not the scan. Run `datalad get` on it."),
-    (0, b"\x1f\x8b", "compressed twice. Unpack it once with gunzip."),
-    (0, b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Unpack it with unzstd."),
-    (0, b"PK\x03\x04", "a ZIP archive. Unpack it first."),
-    (257, b"ustar", "a tar archive. Unpack it first."),
-    (0, b"<", f"a web page, probably of a failed download. {COPY_AGAIN}"),
-    (128, b"DICM", f"a DICOM file. {_TO_NIFTI}, for example with dcm2niix."),
-    (0, b"NRRD", f"an NRRD file. {_TO_NIFTI}, for example with SimpleITK."),
-]
+_QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 # nibabel logs each harmless repair that it makes to a header.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
-def read_header_bytes(path: Path) -> bytes:
+def read_header_bytes(stream: Stream) -> bytes:
     """The 348 or 540 bytes of a file's header, or an error that says what the file is instead."""
-    start = read_start(path, _NIFTI2_SIZE)
+    start = stream.read_start(_NIFTI2_SIZE)
     size = _declared_size(start)
-    if size and len(start) >= size and _magic(start[:size]) in _CLASSES:
+    if size and len(start) < size:
+        raise ConversionError(
+            f"{stream.path} is truncated: it ends within its header, after {len(start)} bytes. "
+            f"{COPY_AGAIN}"
+        )
+    if size and is_header(start[:size]):
         return start[:size]
-    raise ConversionError(f"{path} is {_identify(start, size)}")
+    if size == _NIFTI1_SIZE:
+        raise ConversionError(
+            f"{stream.path} is an Analyze 7.5 file, which does not tell left from right, or its "
+            "NIfTI header is damaged. Convert it to NIfTI first, and check its orientation."
+        )
+    raise not_a("a NIfTI", stream.path, start)
+
+
+def is_header(block: bytes) -> bool:
+    """Whether the bytes are exactly one header."""
+    return _declared_size(block) == len(block) and _magic(block) in _CLASSES
+
+
+def raw_header(block: bytes) -> Nifti1Header:
+    """A header's fields as they stand in the file."""
+    return _CLASSES[_magic(block)](block, check=False)
 
 
 def parse_header(block: bytes) -> Nifti1Header:
-    """A header as nibabel would load it, but with its slope and intercept still in place.
+    """A header as nibabel would load it, with its scaling in place and ITK's leniency.
 
     Args:
         block: The bytes of a NIfTI-1 or NIfTI-2 header, such as `Geometry.header`.
     """
-    header = _CLASSES[_magic(block)](block, check=False)
-    header.check_fix(logger=_SILENT, error_level=40)  # type: ignore[no-untyped-call]
-    return header
+    header: Any = raw_header(block)
+    if header.is_single and header["vox_offset"] < len(block) + 4:
+        # The standard reads an offset that points into the header as the first byte after it.
+        header["vox_offset"] = len(block) + 4
+    if not np.isfinite(header["scl_inter"]):
+        header["scl_inter"] = 0
+    while 2 < header["dim"][0] <= 7 and header["dim"][header["dim"][0]] == 0:
+        header["dim"][0] -= 1
+    length = np.linalg.norm([float(header[name]) for name in _QUATERNION])
+    if 1 < length < np.inf:
+        for name in _QUATERNION:
+            header[name] = header[name] / length
+    header.check_fix(logger=_SILENT, error_level=40)
+    return header  # type: ignore[no-any-return]
+
+
+def make_header(shape: tuple[int, int, int], affine: Array, placed: bool) -> bytes:
+    """The header that stands for the grid of a scan in another format."""
+    kind: Any = Nifti2Header if max(shape) > _NIFTI1_LONGEST_AXIS else Nifti1Header
+    header = kind(endianness="<")
+    header.set_data_shape(shape)
+    header.set_xyzt_units("mm")
+    code = "scanner" if placed else "aligned"
+    # A qform cannot hold a gantry's tilt, and ITK cannot use it. So the qform is the grid as ITK
+    # reads a tilted series: the same first slice, and the others along its normal.
+    directions, triangle = np.linalg.qr(affine[:3, :3])
+    upright = affine.copy()
+    upright[:3, :3] = directions * np.sign(triangle.diagonal())
+    upright[:3, :3] *= np.linalg.norm(affine[:3, :3], axis=0)
+    header.set_qform(upright, code)
+    header.set_sform(affine, code)
+    return bytes(header.binaryblock)
 
 
 def _declared_size(start: bytes) -> int | None:
@@ -60,19 +101,3 @@ def _declared_size(start: bytes) -> int | None:
 
 def _magic(block: bytes) -> bytes:
     return block[344:347] if len(block) == _NIFTI1_SIZE else block[4:7]
-
-
-def _identify(start: bytes, size: int | None) -> str:
-    if not start:
-        return f"empty. {COPY_AGAIN}"
-    if size and len(start) < size:
-        return f"truncated: it ends within its header, after {len(start)} bytes. {COPY_AGAIN}"
-    if size == _NIFTI1_SIZE:
-        return (
-            "an Analyze 7.5 file, which does not tell left from right, or its NIfTI header is "
-            f"damaged. {_TO_NIFTI}, and check its orientation."
-        )
-    for offset, signature, description in _IMPOSTORS:
-        if start.startswith(signature, offset):
-            return description
-    return f"not a NIfTI file: it begins with {start[:8]!r}. {COPY_AGAIN}"

@@ -1,7 +1,5 @@
-"""One NIfTI file: what its header promises, and its voxels."""
+"""One NIfTI file."""
 
-import math
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,155 +8,122 @@ import numpy as np
 from nibabel.spatialimages import HeaderDataError
 
 from asyncslice.errors import ConversionError
+from asyncslice.formats.grids import coincide, describe_sizes, is_regular
+from asyncslice.formats.nifti.classes import embedded_classes
 from asyncslice.formats.nifti.header import parse_header, read_header_bytes
 from asyncslice.formats.nifti.names import pair_files
-from asyncslice.formats.nifti.stream import COPY_AGAIN, check_capacity, read_range
+from asyncslice.formats.scan import (
+    PackedScan,
+    Scan,
+    complex_data,
+    count_channels,
+    invalid_header,
+    make_affine,
+)
+from asyncslice.formats.stream import Stream
 from asyncslice.grid import Array
+from asyncslice.units import header_lengths
 
-VOLUME_LIMIT = 256 * 2**30
+HEADER_ERRORS = (HeaderDataError, ValueError, KeyError, OverflowError)
 _CIFTI_INTENTS = range(3000, 3100)
 _COMPLEX_TYPES = (32, 1792, 2048)
-
-
-@dataclass(frozen=True)
-class Scan:
-    """A file whose header has been checked.
-
-    Attributes:
-        shape: (x, y, z), in the file's own voxel order.
-        dtype: Of one channel, in the file's byte order.
-        interleaved: Whether the channels of a voxel lie side by side, as in RGB.
-        affine: The sform, else the qform, else nibabel's guess from the voxel size.
-        placed: Whether the header has an sform or a qform at all.
-        rival_affine: The qform, where the header has both.
-    """
-
-    path: Path
-    header: bytes
-    offset: int
-    shape: tuple[int, int, int]
-    channels: int
-    dtype: np.dtype[Any]
-    interleaved: bool
-    slope: float
-    intercept: float
-    affine: Array
-    placed: bool
-    rival_affine: Array | None
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the voxels."""
-        return math.prod(self.shape) * self.channels * self.dtype.itemsize
-
-    def read(self) -> Array:
-        """The unscaled voxels as a writable (c, z, y, x) array in this machine's byte order."""
-        voxels = read_range(self.path, self.offset, self.nbytes).view(self.dtype)
-        if not self.dtype.isnative:
-            voxels = voxels.byteswap(inplace=True).view(self.dtype.newbyteorder("="))
-        if self.interleaved:
-            return np.moveaxis(voxels.reshape(*self.shape[::-1], self.channels), -1, 0)
-        return voxels.reshape(self.channels, *self.shape[::-1])
-
-
-class _UnsupportedError(Exception):
-    """Completes the sentence that begins with the file's name."""
-
-
-def open_scan(file: str) -> Scan:
-    """Read a file's header, and refuse at once whatever cannot be a whole volume of numbers."""
-    header_path, voxel_path = pair_files(Path(file))
-    block = read_header_bytes(header_path)
-    try:
-        scan = replace(_interpret(block, header_path == voxel_path), path=voxel_path)
-    except _UnsupportedError as error:
-        raise ConversionError(f"{header_path} {error}") from None
-    except (HeaderDataError, ValueError, KeyError, OverflowError) as error:
-        problem = f"has an invalid header ({error})"
-        raise ConversionError(f"{header_path} {problem}. {COPY_AGAIN}") from error
-    check_capacity(voxel_path, scan.offset + scan.nbytes)
-    return scan
-
-
+_EXTENSIONS_READ = 1 << 20
 # A patient may have a hundred masks with one and the same header.
-@lru_cache(maxsize=64)
-def _interpret(block: bytes, single_file: bool) -> Scan:
-    header: Any = parse_header(block)
-    if int(header["intent_code"]) in _CIFTI_INTENTS:
-        raise _UnsupportedError(
-            "is a CIFTI file: it holds a matrix of surface data, not a volume. Leave it out, or "
-            "extract its volume with `wb_command -cifti-separate`."
-        )
-    dtype, colours = _voxel_type(header)
-    shape, channels = _split_shape(header.get_data_shape(), colours)
-    slope, intercept = (None, None) if colours else header.get_slope_inter()
-    with np.errstate(all="ignore"):
-        affine = _complete(header.get_best_affine(), shape)
-        rival_affine = _rival_affine(header)
-    scan = Scan(
-        path=Path(),
-        header=block,
-        # The standard reads an offset that points into the header as the first byte after it.
-        offset=max(header.get_data_offset(), len(block) + 4 if single_file else 0),
-        shape=shape,
-        channels=channels,
-        dtype=dtype,
-        interleaved=bool(colours),
-        slope=1.0 if slope is None else float(slope),
-        intercept=0.0 if intercept is None else float(intercept),
-        affine=affine,
-        placed=bool(header["sform_code"] or header["qform_code"]),
-        rival_affine=rival_affine,
-    )
-    if scan.nbytes > VOLUME_LIMIT:
-        raise _UnsupportedError(
-            f"has a header that claims {scan.nbytes / 2**30:,.0f} GiB of voxels (shape "
-            f"{header.get_data_shape()}), above the limit of {VOLUME_LIMIT // 2**30} GiB a volume. "
-            "If the header is right, split the volume; otherwise copy the file again."
-        )
-    return scan
+_parse = lru_cache(maxsize=64)(parse_header)
 
 
-def _voxel_type(header: Any) -> tuple[np.dtype[Any], int]:
-    """The type of one channel, and the number of colours if the voxels are RGB or RGBA."""
-    if int(header["datatype"]) in _COMPLEX_TYPES:
-        raise _UnsupportedError(
-            "holds complex data. Save its magnitude, or its real and imaginary parts as channels."
-        )
-    dtype = header.get_data_dtype()
-    if dtype.names:
-        return np.dtype(np.uint8), len(dtype.names)
-    if dtype.kind not in "iuf" or dtype.itemsize > 8:
-        kind = header.get_value_label("datatype")
-        raise _UnsupportedError(f"holds voxels of type {kind}. Save it as float32 or float64.")
-    return dtype, 0
-
-
-def _split_shape(dimensions: tuple[int, ...], colours: int) -> tuple[tuple[int, int, int], int]:
-    if not dimensions or min(dimensions) < 1:
-        raise _UnsupportedError(f"has no voxels: its shape is {dimensions}. {COPY_AGAIN}")
-    x, y, z = (*dimensions, 1, 1)[:3]
-    further = [size for size in (*dimensions[3:], colours) if size > 1]
-    if len(further) > 1:
-        raise _UnsupportedError(
-            f"has the shape {dimensions}{' in colour' if colours else ''}, but only one axis "
-            "beyond x, y and z can become channels. Save one file per time point."
-        )
-    return (x, y, z), math.prod(further)
-
-
-def _complete(affine: Array, shape: tuple[int, int, int]) -> Array:
-    """Give a direction to the third axis of a 2D image, which some writers leave at zero."""
-    normal = np.cross(affine[:3, 0], affine[:3, 1])
-    if shape[2] == 1 and not affine[:3, 2].any() and normal.any():
-        affine[:3, 2] = normal / np.linalg.norm(normal)
-    return affine
-
-
-def _rival_affine(header: Any) -> Array | None:
-    if not (header["sform_code"] and header["qform_code"]):
-        return None
+def inspect(path: Path) -> Scan:
+    """Read the header of a single file, or of either half of a pair."""
+    header_path, voxel_path = pair_files(path)
+    stream = Stream.of(header_path)
+    block = read_header_bytes(stream)
     try:
-        return np.asarray(header.get_qform())
-    except (HeaderDataError, ValueError):
-        return None  # A broken qform says nothing against the sform.
+        header: Any = _parse(block)
+        dtype, colours = _voxel_type(header, header_path)
+        dimensions = header.get_data_shape()
+        channels = count_channels(header_path, [*dimensions[3:], colours or 1])
+        facts = header_facts(block, header_path)
+        offset = header.get_data_offset()
+    except HEADER_ERRORS as error:
+        raise invalid_header(header_path, error) from error
+    is_single = header_path == voxel_path
+    if is_single:
+        offset = max(offset, len(block) + 4)
+    end = min(offset, _EXTENSIONS_READ) if is_single else _EXTENSIONS_READ
+    extensions = stream.read_start(end)[len(block) :] if end > len(block) + 4 else b""
+    return PackedScan(
+        path=voxel_path,
+        header_path=header_path,
+        stream=stream if is_single else Stream.of(voxel_path),
+        offset=offset,
+        shape=(*dimensions, 1, 1, 1)[:3] if dimensions else (0, 0, 0),
+        channels=channels,
+        channel_axis=3 if colours else 0,
+        dtype=dtype,
+        segments=embedded_classes(extensions, header.endianness) if channels == 1 else (),
+        **facts,
+    )
+
+
+def header_facts(block: bytes, path: Path) -> dict[str, Any]:
+    """The scaling and the place that a header gives a `Scan`, and the doubts about them."""
+    header: Any = _parse(block)
+    slope, intercept = (None, None) if header.get_data_dtype().names else header.get_slope_inter()
+    lengths = header_lengths(block)
+    stated, forms_disagree = _stated_affine(block)
+    placed = bool(header["sform_code"] or header["qform_code"])
+    warnings = {}
+    if not placed:
+        warnings["no orientation"] = (
+            f"{path} has neither an sform nor a qform. Its axes are taken as LAS, as nibabel "
+            "takes them, so left and right may be swapped."
+        )
+    elif lengths.voxel_size:
+        warnings["unit sform"] = (
+            f"The sform of {path} has voxels of size 1, but its pixdim says "
+            f"{describe_sizes(lengths.voxel_size)}. That size is used, with the sform's directions."
+        )
+    elif forms_disagree:
+        warnings["sform and qform"] = f"The sform and qform of {path} disagree. The sform is used."
+    with np.errstate(all="ignore"):
+        affine = stated if lengths.as_stated else lengths.correct(stated)
+    return {
+        "header": block,
+        "slope": 1.0 if slope is None else float(slope),
+        "intercept": 0.0 if intercept is None else float(intercept),
+        "affine": affine,
+        "stated_affine": None if lengths.as_stated else stated,
+        "placed": placed,
+        "warnings": warnings,
+    }
+
+
+def _voxel_type(header: Any, path: Path) -> tuple[np.dtype[Any], int]:
+    """The type of one channel, and the number of colours if the voxels are RGB or RGBA."""
+    if int(header["intent_code"]) in _CIFTI_INTENTS:
+        raise ConversionError(
+            f"{path} is a CIFTI file: it holds a matrix of surface data, not a volume. Leave it "
+            "out, or extract its volume with `wb_command -cifti-separate`."
+        )
+    if int(header["datatype"]) in _COMPLEX_TYPES:
+        raise complex_data(path)
+    dtype = header.get_data_dtype()
+    return (np.dtype(np.uint8), len(dtype.names)) if dtype.names else (dtype, 0)
+
+
+@lru_cache(maxsize=64)
+def _stated_affine(block: bytes) -> tuple[Array, bool]:
+    """The sform, else the qform, else nibabel's guess; and whether the qform contradicts it."""
+    header: Any = _parse(block)
+    shape = (*header.get_data_shape(), 1, 1, 1)[:3]
+    with np.errstate(all="ignore"):
+        affine = header.get_best_affine()
+        if shape[2] == 1 and not affine[:3, 2].any():
+            affine = make_affine(affine[:3, :2].T, affine[:3, 3])
+        if not (header["sform_code"] and header["qform_code"] and is_regular(affine)):
+            return affine, False
+        try:
+            # A quaternion in float32 is too coarse for the usual tolerance near a half turn.
+            return affine, not coincide(affine, header.get_qform(), shape, tolerance=1.0)
+        except (HeaderDataError, ValueError):
+            return affine, False  # A broken qform says nothing against the sform.

@@ -1,0 +1,138 @@
+"""How each file of a patient comes onto the stored grid."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from asyncslice.alignment.options import ReadOptions
+from asyncslice.alignment.orientation import (
+    Orientation,
+    describe_grid,
+    nearest_orientation,
+    orient_grid,
+    reoriented_grid,
+)
+from asyncslice.discovery.cases import Case, FieldSource
+from asyncslice.errors import ConversionError
+from asyncslice.formats.grids import coincide, is_regular
+from asyncslice.formats.readers import data_files, inspect
+from asyncslice.formats.scan import Scan
+from asyncslice.grid import Array
+
+
+@dataclass(frozen=True)
+class PlacedScan:
+    """A file, and how it comes onto the stored grid.
+
+    Attributes:
+        method: "exact" and "voxel order" only turn it, and "padded" also surrounds it with
+            background.
+        corner: The stored (x, y, z) of a padded file's first voxel, once that is turned.
+    """
+
+    scan: Scan
+    method: Literal["exact", "voxel order", "padded", "resampled"]
+    orientation: Orientation = ()
+    corner: tuple[int, ...] = (0, 0, 0)
+
+
+class CaseGrid:
+    """A patient's grid, which is that of its first image."""
+
+    def __init__(self, case: Case, options: ReadOptions) -> None:
+        self._case = case
+        self._options = options
+        source = min(case.fields.values(), key=lambda one: one.is_label)
+        self.image = next(open_scans(source)).drawn_on([])
+        self.geometry = orient_grid(self.image, options.orient)
+
+    def place_field(self, name: str) -> list[PlacedScan]:
+        """Open a field's files, and refuse any that cannot come onto the grid."""
+        source = self._case.fields[name]
+        return [self._place(self._settled(scan), source.is_label) for scan in open_scans(source)]
+
+    def _settled(self, scan: Scan) -> Scan:
+        if not scan.is_segmentation:
+            return scan
+        images = (one for one in self._case.fields.values() if not one.is_label)
+        scans = [one for source in images for one in open_scans(source)]
+        return scan.drawn_on([one for one in scans if not one.is_segmentation])
+
+    def _place(self, scan: Scan, is_label: bool) -> PlacedScan:
+        image, options = self.image, self._options
+        if scan.shape == image.shape and np.array_equal(scan.affine, image.affine):
+            return PlacedScan(scan, "exact", self.geometry.orientation)
+        placed = self._on_lattice(scan, scan.affine, image.affine, is_label)
+        if placed is None and (scan.stated_affine is not None or image.stated_affine is not None):
+            # Tools that copy an image's affine to its mask often drop the unit and the pixdim.
+            placed = self._on_lattice(scan, _stated(scan), _stated(image), is_label)
+        if placed:
+            return placed
+        if options.trust_voxel_order and scan.shape == image.shape:
+            return PlacedScan(scan, "voxel order", self.geometry.orientation)
+        can_resample = scan.placed and image.placed and is_regular(scan.affine)
+        if options.resample and can_resample:
+            return PlacedScan(scan, "resampled")
+        raise self._mismatch(scan, can_resample)
+
+    def _on_lattice(
+        self, scan: Scan, affine: Array, image_affine: Array, is_label: bool
+    ) -> PlacedScan | None:
+        if not is_regular(affine):
+            return None
+        whole, target = reoriented_grid(self.image.shape, image_affine, self.geometry.orientation)
+        with np.errstate(all="ignore"):
+            if not is_regular(np.linalg.solve(target, affine)):
+                return None
+        orientation = nearest_orientation(affine, target)
+        shape, turned = reoriented_grid(scan.shape, affine, orientation)
+        shift = np.eye(4)
+        corner = shift[:3, 3] = np.rint(np.linalg.solve(target, turned[:, 3])[:3])
+        if (corner < 0).any() or (corner + shape > whole).any():
+            return None
+        if not coincide(target @ shift, turned, shape):
+            return None
+        # The affine of a blank header is only a guess, and no reason to mirror or move a mask.
+        is_known = scan.placed and self.image.placed
+        if shape == whole and (is_known or orientation == self.geometry.orientation):
+            return PlacedScan(scan, "exact", orientation)
+        if is_known and is_label:
+            return PlacedScan(scan, "padded", orientation, tuple(map(int, corner)))
+        return None
+
+    def _mismatch(self, scan: Scan, can_resample: bool) -> ConversionError:
+        remedy = "Without an orientation in both headers, it cannot be resampled: repair them."
+        if can_resample:
+            remedy = "Pass --resample to interpolate it onto the image's grid."
+        if scan.shape == self.image.shape:
+            remedy += (
+                " If it was saved with a blank or wrong header but in the image's voxel order, "
+                "pass --trust-voxel-order."
+            )
+        return ConversionError(
+            f"{scan.path} is not on the grid of {self.image.path}.\n"
+            f"{describe_grid(self.image)}\n{describe_grid(scan)}\n{remedy}"
+        )
+
+
+def open_scans(source: FieldSource) -> Iterator[Scan]:
+    """The scans of a field. Those that discovery had to inspect are not inspected again."""
+    return (
+        iter(getattr(source, "scans", ()))
+        if getattr(source, "scans", ())
+        else map(inspect, source.files)
+    )
+
+
+def field_files(source: FieldSource) -> list[list[Path]]:
+    """For each of a field's scans, every file that holds a part of it."""
+    return [scan.files for scan in getattr(source, "scans", ())] or [
+        data_files(file) for file in source.files
+    ]
+
+
+def _stated(scan: Scan) -> Array:
+    return scan.affine if scan.stated_affine is None else scan.stated_affine

@@ -1,0 +1,42 @@
+"""Reading the time frames of a file one by one, without unpacking it for each."""
+
+import os
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from asyncslice.formats.scan import Scan
+from asyncslice.grid import Array
+
+_HELD_BYTES = 2**30
+_HELD_FILES = 8
+
+
+@dataclass
+class _Unpacked:
+    nbytes: int
+    unread: set[int]
+    voxels: Array | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_held: OrderedDict[object, _Unpacked] = OrderedDict()
+_lock = threading.Lock()
+
+
+def read_frame(scan: Scan, frame: int) -> Array:
+    """A frame as (1, z, y, x). A compressed file stays in memory until each frame has been read."""
+    if scan.seeks_frames or scan.nbytes > _HELD_BYTES:
+        return scan.read_frame(frame)
+    key = tuple((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, scan.files))
+    with _lock:
+        entry = _held.pop(key, None) or _Unpacked(scan.nbytes, set(range(scan.channels)))
+        entry.unread.discard(frame)
+        if entry.unread:
+            _held[key] = entry
+        while len(_held) > _HELD_FILES or sum(one.nbytes for one in _held.values()) > _HELD_BYTES:
+            _held.popitem(last=False)
+    with entry.lock:
+        if entry.voxels is None:
+            entry.voxels = scan.read()
+        return entry.voxels[frame : frame + 1].copy()

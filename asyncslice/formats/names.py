@@ -1,0 +1,118 @@
+"""Telling scans from other files, without any format's library."""
+
+import os
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+from asyncslice.formats.nifti.names import pair_files
+
+_EXTENSION = re.compile(
+    r"\.(?:(?P<zarr>(?:ome\.|nii\.)?zarr)"
+    r"|(?P<nifti>(?:nii|hdr|img)(?:\.gz|\.bz2|\.zst)?)"
+    r"|(?P<nrrd>(?:seg\.)?(?:nrrd|nhdr))"
+    r"|(?P<metaimage>mh[ad])"
+    r"|(?P<mgh>mgz|mgh(?:\.gz)?)"
+    r"|(?P<dicom>dcm|dicom|ima))$",
+    re.IGNORECASE,
+)
+_UNREADABLE = (
+    *(".mnc", ".mnc.gz", ".par", ".rec", ".brik", ".brik.gz", ".head", ".gipl", ".gipl.gz"),
+    *(".mif", ".mif.gz", ".vtk", ".vti", ".mrc", ".tif", ".tiff", ".h5", ".hdf5", ".npy", ".npz"),
+    *(".mat", ".b2nd"),
+)
+_ZARR_METADATA = {"zarr.json", ".zgroup", ".zarray"}
+_STORE_CATALOG = "catalog.jsonl"
+# An export's folder may begin with an index, a viewer or a few notes.
+_SNIFFED = 8
+
+
+def extension(name: str) -> str:
+    """A name's extension, such as ".nii.gz", if it is that of a scan; else an empty string."""
+    match = _EXTENSION.search(name)
+    return match.group() if match else ""
+
+
+def stem(name: str) -> str:
+    """A name without its `extension`."""
+    return _EXTENSION.sub("", name)
+
+
+def format_name(name: str) -> str | None:
+    """The format that a name's extension stands for."""
+    match = _EXTENSION.search(name)
+    return match.lastgroup if match else None
+
+
+def is_unreadable(name: str) -> bool:
+    """Whether a name is that of a scan in a format that has no reader."""
+    return name.lower().endswith(_UNREADABLE)
+
+
+def is_scan(path: Path) -> bool:
+    """Whether `inspect` takes a path. The .img of a pair is left to its .hdr."""
+    if os.path.isdir(path):  # noqa: PTH112 (this one never raises)
+        return is_scan_folder(path, _entries(path))
+    if format_name(path.name) == "nifti":
+        header, _ = pair_files(path)
+        return header == path or not header.exists()
+    return bool(extension(path.name)) or is_dicom(path)
+
+
+def is_scan_folder(path: Path, names: Iterable[str]) -> bool:
+    """Whether a folder with these entries, hidden ones too, is a Zarr image or a DICOM series."""
+    names = list(names)
+    return is_zarr_image(path, names) or _holds_dicom(path, names)
+
+
+def is_zarr_image(path: Path, names: Iterable[str]) -> bool:
+    """Whether a folder with these entries is one image in Zarr, and not a converted store."""
+    metadata = _ZARR_METADATA.intersection(names)
+    if not metadata or (path / _STORE_CATALOG).exists():
+        return False
+    start = _read_start(path / ("zarr.json" if "zarr.json" in metadata else ".zattrs"), 1 << 20)
+    return b'"multiscales"' in start or b'"bioformats2raw.layout"' in start
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether a file's content is DICOM, or a folder directly holds such files."""
+    if os.path.isdir(path):  # noqa: PTH112
+        return _holds_dicom(path, _entries(path))
+    start = _read_start(path, 132)
+    if start[128:] == b"DICM":
+        return True
+    if len(start) < 132:
+        return False
+    # Without the preamble, a file begins with one of the first elements of group 2 or 8.
+    group, element, length = struct.unpack_from("<HHI", start)
+    is_element = length <= 256 or start[4:6] in (b"UL", b"OB", b"CS", b"DA", b"TM", b"UI")
+    return group in (2, 8) and element <= 0x20 and is_element
+
+
+def _holds_dicom(folder: Path, names: Iterable[str]) -> bool:
+    candidates = (
+        folder / name
+        for name in sorted(names, key=lambda name: (format_name(name) != "dicom", name))
+        if format_name(name) in (None, "dicom") and name[0] != "." and name.upper() != "DICOMDIR"
+    )
+    files = filter(os.path.isfile, candidates)
+    return any(is_dicom(file) for _, file in zip(range(_SNIFFED), files, strict=False))
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return []
+
+
+def _read_start(path: Path, size: int) -> bytes:
+    """Nothing if the path is no regular file that can be read; its reader will say why."""
+    try:
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                return file.read(size)
+    except OSError:
+        pass
+    return b""
