@@ -4,7 +4,7 @@ import ast
 
 from support import ROOT
 
-BASE = {"errors", "checks", "grid", "statistics", "units"}
+BASE = {"errors", "checks", "forks", "grid", "statistics", "units"}
 SCANS = {"formats", "discovery", "alignment"}
 MAY_IMPORT = {
     "order": set(),
@@ -16,7 +16,8 @@ MAY_IMPORT = {
     "sources": BASE | SCANS | {"store"},
     "dataset": BASE | SCANS | {"store", "sources", "order"},
     "sampling": BASE | {"dataset", "order"},
-    "engine": BASE | {"dataset", "order"},
+    "compat": set(),
+    "engine": BASE | {"compat", "dataset", "order"},
     "writer": BASE | SCANS | {"store", "sources", "dataset", "order"},
     "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
     "cli": BASE | SCANS | {"store", "conversion", "dataset", "loader"},

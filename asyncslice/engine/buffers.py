@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-from asyncslice.engine import forks
+from asyncslice import forks
 from asyncslice.engine.segments import OwnedSegment, Window
 from asyncslice.grid import Array
 
@@ -25,12 +25,12 @@ class _Loan(Window):
         super().__init__(memory, memory, size)
         self._slot = slot
         self._returns = returns
-        self._count_forks = forks.count
-        self._forks = forks.count()
+        self._forks = forks  # A global may be gone when the interpreter exits.
+        self._forks_made = forks.made
 
     def __del__(self) -> None:
         # Any thread may get here, at any time, so it does no more than one atomic append.
-        self._returns.append((self._slot, self._count_forks() == self._forks))
+        self._returns.append((self._slot, self._forks.made == self._forks_made))
 
 
 class BufferPool:

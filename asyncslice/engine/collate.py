@@ -6,7 +6,7 @@ asking each other, and if they do not agree, the samples could not have been sta
 
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ import numpy as np
 from asyncslice.engine.pickling import dump_values
 from asyncslice.engine.segments import aligned
 from asyncslice.engine.tensors import from_array, is_tensor, to_array
+from asyncslice.engine.tree import Path, map_leaves
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 
-Path = tuple[Any, ...]
 # Path, NumPy's type, torch's type where that differs, and shape. A value that is no array has None.
 Column = tuple[Path, str | None, str | None, tuple[int, ...]]
 Layout = tuple[Column, ...]
@@ -37,6 +37,11 @@ class Stacked(NamedTuple):
     values: bytes
 
 
+def stacked(size: int, form: bytes, values: dict[Path, list[Any]]) -> Stacked:
+    """The answer for rows that are written, with their `values` that are no arrays."""
+    return Stacked(size, form, dump_values(values))
+
+
 class Placement(NamedTuple):
     """Where a batch's arrays lie: their path, shape, type and offset, and their total size."""
 
@@ -48,26 +53,6 @@ class Placement(NamedTuple):
             path: np.ndarray(shape, dtype, memory, offset)
             for path, shape, dtype, offset in self.arrays
         }
-
-
-def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """Nested dicts, lists and tuples with each leaf changed."""
-    if tree is None or type(tree) is np.ndarray:  # The commonest, before the slow checks.
-        return change(path, tree)
-    if isinstance(tree, (dict, Mapping)):
-        changed = {key: map_leaves(value, change, (*path, key)) for key, value in tree.items()}
-        return changed if type(tree) is dict else _same_mapping(tree, changed)
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(item, change, (*path, place)) for place, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else items
-    return change(path, tree)
-
-
-def _same_mapping(original: Any, content: dict[Any, Any]) -> Any:
-    try:
-        return type(original)(content)
-    except TypeError:
-        return content
 
 
 def take_apart(sample: Any) -> tuple[Layout, Any, dict[Path, Any]]:
@@ -85,17 +70,17 @@ def take_apart(sample: Any) -> tuple[Layout, Any, dict[Path, Any]]:
             columns.append((path, None, None, ()))
         leaves[path] = leaf
 
-    skeleton = map_leaves(sample, note)
+    skeleton = map_leaves(sample, note, sequence=list)
     return tuple(sorted(columns, key=repr)), skeleton, leaves
 
 
 @lru_cache(64)
 def blank_form(
-    arrays: tuple[tuple[str, str, tuple[int, ...]], ...], attributes: tuple[str, ...]
+    arrays: tuple[tuple[str, str, tuple[int, ...]], ...], values: tuple[str, ...]
 ) -> tuple[Layout, bytes]:
-    """The layout and form of an untransformed sample, given its (field, type, shape)s."""
+    """The layout and form of a dict of `arrays`, by (key, type, shape), and other `values`."""
     sample = {name: np.broadcast_to(np.zeros((), dtype), shape) for name, dtype, shape in arrays}
-    layout, skeleton, _ = take_apart(sample | dict.fromkeys(("patient", "slice", *attributes)))
+    layout, skeleton, _ = take_apart(sample | dict.fromkeys(values))
     return layout, dump_values((layout, skeleton))
 
 

@@ -1,20 +1,20 @@
 """The private thread that runs a loader's scheduler."""
 
 import asyncio
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from typing import Any
 
-from asyncslice.engine.delivery import Delivery
+from asyncslice import forks
+from asyncslice.engine.config import LoaderConfig
+from asyncslice.engine.delivery import Pin
 from asyncslice.engine.failure import Failure
-from asyncslice.engine.head_start import HeadStart
-from asyncslice.engine.messages import Setup
 from asyncslice.engine.scheduler import Scheduler
-from asyncslice.engine.work import Request, Schedule
+from asyncslice.engine.work import Schedule
 from asyncslice.errors import AsyncSliceError, WorkerError
 
 _CLOSE_SECONDS = 10
@@ -26,19 +26,18 @@ class Engine:
     It holds no reference to its loader, so that a dropped loader can be collected and stop it.
     """
 
-    def __init__(
-        self, setup: Setup, context: Any, delivery: Delivery, counts: Counter[str]
-    ) -> None:
-        self.setup = setup
-        self.delivery = delivery
-        self._scheduler = Scheduler(setup, context, delivery, counts)
+    def __init__(self, config: LoaderConfig, pin: Pin, counts: Counter[str]) -> None:
+        self.config = config
+        self._scheduler = Scheduler(config, pin, counts)
+        self.workers = self._scheduler.workers
         self.notices = self._scheduler.notices
-        self._process = os.getpid()
+        self._generation = forks.generation
         self._schedule: Schedule | None = None
-        self._head_start: HeadStart | None = None
         self._error: Failure | None = None
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(self._on_loop_error)
+        if pin:
+            self._loop.set_default_executor(ThreadPoolExecutor(1, "asyncslice-pin"))
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(
             target=self._serve, name="asyncslice-scheduler", daemon=True
@@ -46,72 +45,32 @@ class Engine:
         # Unlike atexit, this runs in a multiprocessing child too, and before its children are
         # terminated, which the scheduler would take for a crash.
         self._at_exit = Finalize(None, self.close, exitpriority=10)
-        self._loop.call_soon(self._scheduler.workers.start)
+        self._loop.call_soon(self.workers.start)
         self._thread.start()
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy, which has neither the thread nor the workers."""
-        return self._process != os.getpid()
+        return self._generation != forks.generation
 
     @property
     def alive(self) -> bool:
         """Whether it can serve another pass."""
-        return not (self._error or self.inherited or self._scheduler.workers.failed)
+        return not (self._error or self.inherited or self.workers.failed)
 
-    def post(self, schedule: Schedule, requests: list[Request], allowed: int) -> None:
-        """See `Scheduler.post`."""
-        self._schedule = schedule
+    def post(self, schedule: Schedule) -> None:
+        """Have the scheduler see what has been added to `schedule`."""
+        new, self._schedule = schedule is not self._schedule, schedule
         if self._error:
             schedule.mailbox.close(self._error)
-        self._call(self._scheduler.post, schedule, requests, allowed)
-
-    def start_early(self, head_start: HeadStart) -> None:
-        """Begin a guess at the next pass. The present one must have been delivered."""
-
-        def post() -> None:
-            requests = head_start.plan()
-            self._scheduler.post(head_start.schedule, requests, len(requests))
-
-        self._head_start, self._schedule = head_start, head_start.schedule
-        self._call(post)
-
-    def take_over(
-        self, schedule: Schedule, requests: list[Request]
-    ) -> tuple[Schedule, list[Request]]:
-        """For the first requests: the schedule to use, and those not yet under way."""
-        guess, self._head_start = self._head_start, None
-        if guess is None:
-            return schedule, requests
-        same = (guess.schedule.seed, guess.schedule.epoch, None) == (
-            schedule.seed,
-            schedule.epoch,
-            schedule.volumes,
-        )
-        if same and (covered := guess.covers(requests)):
-            return guess.schedule, requests[covered:]
-        self.abandon(guess.schedule, AsyncSliceError("Another pass began."))
-        return schedule, requests
+        elif new or self._scheduler.needs_waking():
+            self._call(self._scheduler.post, schedule)
 
     def abandon(self, schedule: Schedule, reason: BaseException) -> None:
         """End a pass. Whoever waits for it gets `reason`."""
         if not self.inherited:
             schedule.mailbox.close(Failure(reason))
             self._call(self._scheduler.abandon, schedule)
-
-    def starting(self) -> bool:
-        """Whether a worker is still starting, and so cannot be said to stall."""
-        return self._scheduler.workers.starting()
-
-    def activity(self) -> str:
-        """What the workers are busy with."""
-        workers = self._scheduler.workers
-        doings = {
-            handle.number: workers.activity(handle) for handle in list(workers.handles.values())
-        }
-        return "; ".join(
-            f"worker {number} was {doing}" for number, doing in doings.items() if doing
-        )
 
     def stop(self, reason: BaseException | None = None) -> None:
         """Begin to shut down. Whoever waits for a batch gets `reason`."""
@@ -145,13 +104,13 @@ class Engine:
                 runner.run(self._until_stopped())
         finally:
             self.stop()
-            self._scheduler.workers.join()
+            self.workers.join()
             self._scheduler.pool.close()
             self._at_exit.cancel()
 
     async def _until_stopped(self) -> None:
         await self._stopping.wait()
-        self._scheduler.workers.stop()
+        self.workers.stop()
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Whatever goes wrong on the loop must reach the caller, who would otherwise wait."""

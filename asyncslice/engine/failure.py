@@ -12,6 +12,10 @@ from asyncslice.errors import AsyncSliceError, WorkerError
 _SILENT = (StopIteration, StopAsyncIteration)
 
 
+class VolumesWantedError(Exception):
+    """A transform has asked for a whole volume, in a pass whose workers hold none."""
+
+
 class Failure:
     """An exception and the place where it happened. It can always be pickled."""
 
@@ -21,6 +25,7 @@ class Failure:
             error.__cause__ = cause
         if doing:
             _tell_place(error, doing)
+        self.wants_volumes = isinstance(error, VolumesWantedError)
         self._original: Exception | None = error
         self._whole = _dumps(error)
         self._classes = [_dumps(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)]

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncslice.engine import forks, seeding
+from asyncslice.compat.processes import start_deaf_to_interrupts
+from asyncslice.engine import seeding
+from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.messages import (
     FIRST_READER,
     IDLE,
@@ -21,7 +24,6 @@ from asyncslice.engine.messages import (
     Cancel,
     Command,
     Frames,
-    Setup,
     frame,
 )
 from asyncslice.engine.packing import Packed
@@ -29,9 +31,8 @@ from asyncslice.engine.segments import OwnedSegment, SegmentName
 from asyncslice.engine.worker import process
 from asyncslice.engine.worker.serve import serve
 
-# Every core has a worker already, so numerical libraries should not start a thread per core.
-_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _EXIT_SECONDS = 2
+_WATCH_SECONDS = 0.5
 
 
 class WorkerHandle(ABC):
@@ -42,12 +43,18 @@ class WorkerHandle(ABC):
         status: The sample that each of its threads is working on.
     """
 
-    def __init__(self, number: int, setup: Setup, on_answer: Callable[[int, Answer], None]) -> None:
+    def __init__(
+        self, number: int, config: LoaderConfig, on_answer: Callable[[int, Answer], None]
+    ) -> None:
         self.number = number
         self.ready = False
-        self.status = np.full(FIRST_READER + setup.threads, IDLE, np.int64)
+        self.status = np.full(FIRST_READER + config.threads, IDLE, np.int64)
         self._on_answer = on_answer
         self._loop = asyncio.get_running_loop()
+
+    def is_suspended(self) -> bool:
+        """Whether the system has stopped the worker."""
+        return False
 
     @abstractmethod
     def send(self, command: Command) -> None:
@@ -68,13 +75,12 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
     def __init__(
         self,
         number: int,
-        setup: Setup,
+        config: LoaderConfig,
         on_answer: Callable[[int, Answer], None],
         on_death: Callable[[int, str], None],
-        context: Any,
         packed: tuple[SegmentName, Packed],
     ) -> None:
-        super().__init__(number, setup, on_answer)
+        super().__init__(number, config, on_answer)
         self._on_death = on_death
         self._frames = Frames()
         self._transport: asyncio.WriteTransport | None = None
@@ -86,23 +92,33 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
         self.status[:] = IDLE
         self._line, their_line = socket.socketpair()
         self._lifeline, their_lifeline = socket.socketpair()
-        forks.close_in_children(self._line, self._lifeline)
-        self._process = context.Process(
+        process.close_in_children(self._line, self._lifeline)
+        self._process = config.context.Process(
             target=process.main,
             args=(number, their_line, their_lifeline, (self._status_segment.name, size), packed),
-            name=f"{forks.WORKER_NAME}-{number}",
+            name=f"{process.WORKER_NAME}-{number}",
             daemon=True,
         )
-        self._process.env = {name: os.environ.get(name, "1") for name in _ONE_THREAD}
+        # Only loky honours this.
+        self._process.env = {name: os.environ.get(name, "1") for name in process.THREAD_LIMITS}
         with their_line, their_lifeline:
             try:
-                _start_deaf_to_interrupts(self._process)
+                start_deaf_to_interrupts(self._process)
             except BaseException:
                 self._release()
                 raise
         self._connecting = self._loop.create_task(
             self._loop.create_connection(lambda: self, sock=self._line)
         )
+        self._watching = self._loop.call_later(_WATCH_SECONDS, self._watch)
+
+    def is_suspended(self) -> bool:
+        import psutil  # Only a time-out needs it.
+
+        with suppress(psutil.Error):
+            status = psutil.Process(self._process.pid).status()
+            return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
     def send(self, command: Command) -> None:
         if self._transport is None:
@@ -117,11 +133,15 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
             with suppress(OSError):
                 os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         self._connecting.cancel()
+        self._watching.cancel()
         if self._transport is not None:
             self._transport.abort()
 
     def join(self) -> None:
-        self._process.join(_EXIT_SECONDS)
+        # Joining waits for a pipe to close, which a child of the worker may hold open.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            self._process.join(0.01)
         self._release()
 
     def connection_made(self, transport: Any) -> None:
@@ -143,26 +163,18 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
         self.join()
         self._on_death(self.number, _cause(self._process.exitcode))
 
+    def _watch(self) -> None:
+        """The socket closes with the worker, unless a process that it started has a copy."""
+        if self._process.exitcode is None:
+            self._watching = self._loop.call_later(_WATCH_SECONDS, self._watch)
+        else:
+            self.connection_lost(None)
+
     def _release(self) -> None:
         self.status = self.status.copy()
         self._status_segment.close()
         self._line.close()
         self._lifeline.close()
-
-
-def _start_deaf_to_interrupts(child: Any) -> None:
-    """Ctrl-C reaches the whole process group; a child still starting would print a traceback."""
-    if hasattr(signal, "pthread_sigmask"):
-        from multiprocessing import resource_tracker
-
-        from loky.backend import resource_tracker as loky_tracker
-
-        # Starting these unblocks the signal again, so they come first.
-        resource_tracker.ensure_running()
-        if child._start_method == "loky":
-            loky_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    child.start()
 
 
 def _cause(exit_code: int | None) -> str:
@@ -177,13 +189,13 @@ def _cause(exit_code: int | None) -> str:
 class ThreadHandle(WorkerHandle):
     """Starts a thread that serves as a process would."""
 
-    def __init__(self, setup: Setup, on_answer: Callable[[int, Answer], None]) -> None:
-        super().__init__(0, setup, on_answer)
+    def __init__(self, config: LoaderConfig, on_answer: Callable[[int, Answer], None]) -> None:
+        super().__init__(0, config, on_answer)
         self._channel = _QueueChannel(self._loop, on_answer)
         self._thread = threading.Thread(
             target=serve,
-            args=(lambda: setup, 0, self._channel, self.status.data),
-            name=forks.WORKER_NAME,
+            args=(lambda: config, 0, self._channel, self.status.data),
+            name=process.WORKER_NAME,
             daemon=True,
         )
         self._thread.start()

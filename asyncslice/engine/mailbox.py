@@ -1,16 +1,19 @@
-"""Where finished batches wait. `for` and `async for` are two ways to wait on it."""
+"""Where finished batches wait for the caller."""
 
-import asyncio
+import math
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from asyncslice.engine.failure import Failure
 
 
 class Mailbox:
-    """The scheduler puts, the caller takes. Waiting takes nothing, so it is safe to cancel."""
+    """The scheduler puts, the caller takes. Waiting takes nothing, so it is safe to cancel.
+
+    Attributes:
+        end: Batches from this number on belong to the next epoch, and are not due yet.
+    """
 
     def __init__(self, in_order: bool) -> None:
         self._in_order = in_order
@@ -18,6 +21,7 @@ class Mailbox:
         self._outcomes: dict[int, Any] = {}
         self._next = 0
         self._wakers: list[Callable[[], Any]] = []
+        self.end = math.inf
         self.error: Failure | None = None
 
     def put(self, number: int, outcome: Any) -> None:
@@ -37,41 +41,22 @@ class Mailbox:
     def peek(self) -> tuple[int, Any] | None:
         """The number and outcome that are due, if they have arrived."""
         with self._lock:
-            number = self._next if self._in_order else next(iter(self._outcomes), -1)
-            return (number, self._outcomes[number]) if number in self._outcomes else None
+            number = self._next if self._in_order else min(self._outcomes, default=-1)
+            due = number in self._outcomes and number < self.end
+            return (number, self._outcomes[number]) if due else None
 
     def remove(self, number: int) -> None:
         with self._lock:
             self._outcomes.pop(number, None)
             self._next += 1
 
-    def wait(self, timeout: float | None) -> None:
-        """Return when something is due, or after `timeout` seconds."""
-        arrived = threading.Lock()
-        arrived.acquire()
-        if self._subscribe(arrived.release):
-            arrived.acquire(timeout=-1 if timeout is None else timeout)
-
-    async def await_(self, timeout: float | None) -> None:
-        """As `wait`, on whichever loop is running."""
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The waiter was cancelled, and its loop is closed.
-                loop.call_soon_threadsafe(arrived.set)
-
-        if self._subscribe(wake):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await arrived.wait()
-
-    def _subscribe(self, waker: Callable[[], Any]) -> bool:
+    def subscribe(self, wake: Callable[[], Any]) -> None:
+        """Have `wake` called once, on any thread, as soon as there is something to see."""
         with self._lock:
-            if self.error or self.peek():
-                return False
-            self._wakers.append(waker)
-            return True
+            self._wakers.append(wake)
+            self._wake()
 
     def _wake(self) -> None:
-        while self._wakers and (self.error or self.peek()):
-            self._wakers.pop()()
+        if self._wakers and (self.error or self.peek()):
+            while self._wakers:
+                self._wakers.pop()()

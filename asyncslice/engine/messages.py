@@ -2,8 +2,6 @@
 
 import pickle
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncslice.dataset.dataset import SliceDataset
@@ -16,20 +14,6 @@ from asyncslice.engine.segments import SegmentName
 # reads it from shared memory, and so can name the culprit of a crash or a stall.
 IDLE = -1
 LOADER_THREAD, MAIN_THREAD, FIRST_READER = range(3)
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What every worker of a loader is given once. With 0 `workers`, one runs as a thread."""
-
-    dataset: SliceDataset
-    collate_fn: Callable[[Any], Any] | None
-    worker_init_fn: Callable[[int], None] | None
-    batched: bool
-    workers: int
-    threads: int
-    seed: int
-    rank: int
 
 
 class Task(NamedTuple):

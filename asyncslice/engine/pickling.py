@@ -4,6 +4,7 @@ A class from a script or a notebook travels out by value, but must come back by 
 cloudpickle would otherwise write the worker's copy over the caller's own class.
 """
 
+import importlib
 import io
 import pickle
 import weakref
@@ -14,9 +15,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from asyncslice.compat.pickles import reduce_code
+from asyncslice.engine.seeding import global_generators
 from asyncslice.engine.tensors import from_array, is_plain_tensor, to_array
-
-_NO_FILE = "<dynamic-code>"
 
 # By their id in the caller's process.
 _classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
@@ -28,12 +29,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.forc:  # It would not be a buffer.
             return np.asarray, (np.ascontiguousarray(value),)
-        if type(value) is CodeType:  # cloudpickle blanks the file name, which tracebacks need.
-            make, parts = self.dispatch_table[CodeType](value)
-            blank = (isinstance(part, str) and part == _NO_FILE for part in parts)
-            return make, tuple(
-                value.co_filename if b else p for b, p in zip(blank, parts, strict=True)
-            )
+        if type(value) is CodeType:
+            return reduce_code(value)
         if is_plain_tensor(value):
             return from_array, to_array(value)
         reduced = super().reducer_override(value)
@@ -48,12 +45,24 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (_known_class, (_callers_ids[cls],)) if cls in _callers_ids else by_value
 
 
-class _SetupPickler(_Pickler):
+class _ConfigPickler(_Pickler):
     sent: dict[int, type]
+    generators: dict[int, str]
+
+    def reducer_override(self, value: Any) -> Any:
+        # After `from numpy.random import rand`, a worker would draw from a copy that nobody seeds.
+        if id(value) in self.generators:
+            return _global_generator, (self.generators[id(value)],)
+        return super().reducer_override(value)
 
     def reduce_class(self, cls: type, by_value: Any) -> Any:
         self.sent[id(cls)] = _classes[id(cls)] = cls
         return by_value
+
+
+def _global_generator(module: str) -> Any:
+    importlib.import_module(module)
+    return global_generators()[module]
 
 
 def _known_class(key: int) -> type:
@@ -63,25 +72,26 @@ def _known_class(key: int) -> type:
 OnBuffer = Callable[[pickle.PickleBuffer], Any] | None
 
 
-def dump_setup(setup: Any, on_buffer: OnBuffer = None) -> bytes:
-    """For `load_setup` in a worker. Lambdas and a notebook's functions travel by value."""
+def dump_config(config: Any, on_buffer: OnBuffer = None) -> bytes:
+    """For `load_config` in a worker. Lambdas and a notebook's functions travel by value."""
     stream = io.BytesIO()
-    pickler = _SetupPickler(stream, protocol=5, buffer_callback=on_buffer)
+    pickler = _ConfigPickler(stream, protocol=5, buffer_callback=on_buffer)
     pickler.sent = {}
-    pickler.dump(setup)
+    pickler.generators = {id(one): module for module, one in global_generators().items()}
+    pickler.dump(config)
     pickler.dump(dict(pickler.sent))
     return stream.getvalue()
 
 
-def load_setup(pickled: bytes, buffers: list[Any]) -> Any:
-    """The setup, whose classes this process will send back by reference."""
+def load_config(pickled: bytes, buffers: list[Any]) -> Any:
+    """The config, whose classes this process will send back by reference."""
     global _callers_ids
     _callers_ids = {}
     unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
-    setup, classes = unpickler.load(), unpickler.load()
+    config, classes = unpickler.load(), unpickler.load()
     _classes.update(classes)
     _callers_ids = {cls: key for key, cls in classes.items()}
-    return setup
+    return config
 
 
 def dump_result(value: Any, on_buffer: OnBuffer = None) -> bytes:

@@ -7,11 +7,13 @@ import itertools
 from collections import Counter, deque
 from typing import Any
 
+import numpy as np
+
 from asyncslice.engine.buffers import BufferPool
 from asyncslice.engine.collate import Stacked
+from asyncslice.engine.config import LoaderConfig, sample_voxels
 from asyncslice.engine.crash_retry import count_crash
-from asyncslice.engine.delivery import Delivery
-from asyncslice.engine.failure import Failure
+from asyncslice.engine.delivery import Pin, deliver
 from asyncslice.engine.messages import (
     Answer,
     Cancel,
@@ -19,17 +21,15 @@ from asyncslice.engine.messages import (
     Drop,
     Load,
     Loaded,
-    Setup,
     Task,
 )
-from asyncslice.engine.work import Batch, Piece, Request, Schedule, rows_by_patient, share_out
+from asyncslice.engine.volume_cache import VolumeCache
+from asyncslice.engine.work import Batch, Piece, Schedule, rows_by_patient
 from asyncslice.engine.workers import WorkerPool
-from asyncslice.errors import AsyncSliceError
+from asyncslice.grid import Array
 
-# Each part of a batch wakes the training process once more, so a part must be this large. A pass's
-# first batch is split more finely, since the caller is waiting for it.
-_VOXELS_PER_PART = 4_000_000
-_VOXELS_PER_FIRST_PART = 1_000_000
+# A part of a batch must be worth its message.
+_VOXELS_PER_PART = 250_000
 
 _RELOADS = (
     "This order returns to more patients than patients_in_memory, so whole volumes are loaded "
@@ -41,48 +41,43 @@ _RELOADS = (
 class Scheduler:
     """Other threads may read `counts` and take from `notices`; all else is the loop's."""
 
-    def __init__(
-        self, setup: Setup, context: Any, delivery: Delivery, counts: Counter[str]
-    ) -> None:
-        self.workers = WorkerPool(setup, context, self._on_answer, self._on_death)
-        self.pool = BufferPool(delivery.in_flight)
+    def __init__(self, config: LoaderConfig, pin: Pin, counts: Counter[str]) -> None:
+        self.workers = WorkerPool(config, self._on_answer, self._on_death)
+        self.pool = BufferPool(config.ahead)
         self.notices: deque[str] = deque()
         self.counts = counts
-        self._setup = setup
-        self._dataset = setup.dataset
-        self._delivery = delivery
+        self._config = config
+        self._dataset = config.dataset
+        self._pin = pin
         self._schedule: Schedule | None = None
         self._unsent: list[Piece] = []
         self._sent: dict[int, tuple[int, list[Piece]]] = {}
-        self._rows_to_do = [0] * self.workers.size
+        self._tasks_of = [0] * self.workers.size
         self._warned_of_reloads = False
         self._task_ids = itertools.count()
-        self._slice_voxels = self._dataset.source.slice_voxels()
 
-    def post(self, schedule: Schedule, requests: list[Request], allowed: int) -> None:
-        """Learn of further batches, and put those numbered below `allowed` in flight."""
-        if schedule.mailbox.error:
-            return
-        if schedule is not self._schedule:
-            self.abandon(self._schedule)
-            self._schedule = schedule
-        schedule.upcoming.extend(self._announce(schedule, request) for request in requests)
-        while schedule.upcoming and schedule.started < allowed:
-            self._start(schedule.upcoming.popleft())
-            schedule.started += 1
-        self._pump()
+    def needs_waking(self) -> bool:
+        """Whether new requests must be posted, or can wait for the next answer. Any thread may ask.
+
+        They can wait while each worker has a task behind the one in hand, unless tasks overlap.
+        """
+        schedule = self._schedule
+        overlap = self._dataset.source.latency_bound or not schedule or schedule.volumes
+        return bool(overlap) or min(self._tasks_of) < 2
+
+    def post(self, schedule: Schedule) -> None:
+        """Make `schedule` the present one, and send what it allows."""
+        if not schedule.mailbox.error:
+            if schedule is not self._schedule:
+                self.abandon(self._schedule)
+                self._schedule = schedule
+            self._pump()
 
     def abandon(self, schedule: Schedule | None) -> None:
-        """Forget a pass. Its buffers return as the workers answer."""
+        """Forget a schedule. Its buffers return as the workers answer."""
         if schedule is None or schedule is not self._schedule:
             return
         self._schedule = None
-        pieces = [*self._unsent, *(pieces[0] for _, pieces in self._sent.values())]
-        if schedule.upcoming or any(piece.batch.schedule is schedule for piece in pieces):
-            # Its batches will never come, so nobody must be left waiting for them.
-            schedule.mailbox.close(
-                Failure(AsyncSliceError("This pass has been replaced by another."))
-            )
         schedule.upcoming.clear()
         unsent, self._unsent = self._unsent, []
         for piece in unsent:
@@ -91,44 +86,64 @@ class Scheduler:
             for handle in self.workers.handles.values():
                 handle.send(Cancel())
 
-    def _announce(self, schedule: Schedule, request: Request) -> Batch:
-        batch = Batch(schedule, request, len(request.samples))
-        if schedule.volumes:
-            for patient, its_rows in self._patients(request).items():
-                sample = request.samples[its_rows[0]]
-                lease = schedule.volumes.lease(request.number, patient, sample, len(its_rows))
-                batch.leases.append((lease, its_rows))
-            if schedule.volumes.thrashing and not self._warned_of_reloads:
-                self._warned_of_reloads = True
-                self.notices.append(_RELOADS)
-        return batch
+    def _admit(self, schedule: Schedule) -> None:
+        """Take in the caller's requests, and put those that are allowed in flight."""
+        while schedule.requests:
+            request = schedule.requests.popleft()
+            number = schedule.started + len(schedule.upcoming)
+            schedule.upcoming.append(Batch(schedule, number, request, len(request.samples)))
+            if schedule.volumes:
+                self._lease(schedule.upcoming[-1], schedule.volumes)
+        while schedule.upcoming and schedule.started < schedule.allowed:
+            self._start(schedule.upcoming.popleft())
+            schedule.started += 1
 
-    def _patients(self, request: Request) -> dict[int, list[int]]:
-        return rows_by_patient(self._dataset.index.patients[request.samples].tolist())
+    def _lease(self, batch: Batch, volumes: VolumeCache) -> None:
+        samples = batch.request.samples
+        for patient, rows in rows_by_patient(self._patients(batch).tolist()).items():
+            lease = volumes.lease(batch.number, patient, samples[rows[0]], len(rows))
+            batch.leases.append((lease, rows))
+        if volumes.thrashing and not self._warned_of_reloads:
+            self._warned_of_reloads = True
+            self.notices.append(_RELOADS)
+
+    def _patients(self, batch: Batch) -> Array:
+        return self._dataset.index.patients[batch.request.samples]
 
     def _start(self, batch: Batch) -> None:
         batch.segment = self.pool.take()
         if batch.schedule.volumes:
-            self._unsent += [
-                Piece(batch, its_rows, lease=lease) for lease, its_rows in batch.leases
-            ]
+            self._unsent += [Piece(batch, rows, lease=lease) for lease, rows in batch.leases]
             return
-        least = _VOXELS_PER_PART if batch.request.number else _VOXELS_PER_FIRST_PART
-        parts = batch.missing * self._slice_voxels // least
-        if parts > 1 and not self._setup.collate_fn:
-            shares = share_out(self._patients(batch.request), self._rows_to_do, parts)
-        else:
-            shares = {self._least_busy(): list(range(batch.missing))}
-        for worker, its_rows in shares.items():
-            self._send(worker, [Piece(batch, its_rows, worker)])
+        for rows in self._split(batch):
+            worker = self._least_busy()
+            self._send(worker, [Piece(batch, rows, worker)])
+
+    def _split(self, batch: Batch) -> list[list[int]]:
+        """The rows of each task.
+
+        With a batch or more for each worker, splitting gains nothing and costs messages. But the
+        caller is waiting for the first few, so batch n is shared by one in n + 1 of the workers.
+        """
+        parts = min(self.workers.size // (batch.number + 1), batch.missing)
+        if parts > 1:
+            parts = min(parts, batch.missing * sample_voxels(self._dataset) // _VOXELS_PER_PART)
+        if parts < 2 or self._config.collate_fn:
+            return [list(range(batch.missing))]
+        # A patient's rows stay together, so that chunks which they share are decoded once.
+        by_patient = np.argsort(self._patients(batch), kind="stable")
+        return [sorted(rows.tolist()) for rows in np.array_split(by_patient, parts)]
 
     def _least_busy(self) -> int:
-        return self._rows_to_do.index(min(self._rows_to_do))
+        return self._tasks_of.index(min(self._tasks_of))
 
     def _pump(self) -> None:
         """Send all that can be sent."""
         schedule = self._schedule
-        if schedule is None or not (self._unsent or schedule.volumes):
+        if schedule is None:
+            return
+        self._admit(schedule)
+        if not (self._unsent or schedule.volumes):
             return
         waiting, self._unsent = self._unsent, []
         ready: dict[tuple[Batch, int], list[Piece]] = {}
@@ -142,7 +157,7 @@ class Scheduler:
         for (_, worker), pieces in ready.items():
             self._send(worker, pieces)
         free = [
-            n for n, rows in enumerate(self._rows_to_do) if not (rows and schedule.one_at_a_time)
+            n for n, tasks in enumerate(self._tasks_of) if not (tasks and schedule.one_at_a_time)
         ]
         while schedule.volumes and (lease := schedule.volumes.admit(schedule.started, free)):
             assert lease.worker is not None
@@ -150,7 +165,7 @@ class Scheduler:
 
     def _send(self, worker: int, pieces: list[Piece]) -> None:
         batch = pieces[0].batch
-        schedule, (number, samples, positions) = batch.schedule, batch.request
+        samples, positions, seed, epoch = batch.request
         assert batch.segment is not None
         its_rows = _rows_of(pieces)
         leases = None
@@ -163,25 +178,25 @@ class Scheduler:
             positions = [positions[row] for row in its_rows]
         task = Task(
             id=next(self._task_ids),
-            batch=number,
+            batch=batch.number,
             segment=batch.segment.name,
             size=size,
             rows=its_rows,
             samples=samples,
             positions=positions,
-            seed=schedule.seed,
-            epoch=schedule.epoch,
+            seed=seed,
+            epoch=epoch,
             leases=leases,
             uncollated=pieces[0].uncollated,
         )
         self._sent[task.id] = worker, pieces
-        self._rows_to_do[worker] += len(its_rows)
+        self._tasks_of[worker] += 1
         self.workers.send(worker, task)
 
     def _on_answer(self, worker: int, answer: Answer) -> None:
         if isinstance(answer, Done):
             pieces = self._sent.pop(answer.task)[1]
-            self._rows_to_do[worker] -= sum(len(piece.rows) for piece in pieces)
+            self._tasks_of[worker] -= 1
             self.counts["bytes_read"] += answer.bytes_read
             self.counts["volumes_loaded"] += answer.volumes_loaded
             self._settle(pieces, answer.result)
@@ -209,7 +224,7 @@ class Scheduler:
     def _on_death(self, worker: int, cause: str) -> None:
         handle, schedule = self.workers.handles.pop(worker), self._schedule
         self.counts["worker_deaths"] += 1
-        self._rows_to_do[worker] = 0
+        self._tasks_of[worker] = 0
         tasks = [task for task, (its_worker, _) in self._sent.items() if its_worker == worker]
         lost = []
         for piece in [piece for task in tasks for piece in self._sent.pop(task)[1]]:
@@ -253,7 +268,7 @@ class Scheduler:
             everything = list(range(batch.missing))
             self._unsent.append(Piece(batch, everything, self._least_busy(), uncollated=uncollated))
         else:
-            self._delivery.deliver(batch, self.pool, self._setup)
+            deliver(batch, self.pool, self._config, self._pin)
 
 
 def _rows_of(pieces: list[Piece]) -> list[int]:

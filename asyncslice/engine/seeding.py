@@ -1,6 +1,5 @@
 """Seeding the generators that users' code draws from."""
 
-import os
 import random
 import struct
 import sys
@@ -11,12 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from asyncslice import forks
+
 _SEEDS = struct.Struct("<QIQ")
+_MODULES = ("random", "numpy.random")
 _lock = threading.RLock()
 
 
 def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def global_generators() -> dict[str, Any]:
+    """The objects behind the functions of `random`, `numpy.random` and torch, if imported."""
+    # Another thread may be half-way through an import.
+    functions = {name: getattr(sys.modules.get(name), "random", None) for name in _MODULES}
+    found = {name: function.__self__ for name, function in functions.items() if function}
+    return found | ({"torch": generator} if (generator := _torch_generator()) else {})
 
 
 def seed_globals(key: bytes) -> None:
@@ -56,5 +66,4 @@ def forget_borrower() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forget_borrower)
+forks.watch(in_child=forget_borrower)

@@ -1,73 +1,110 @@
-"""What a transform holds, however it is wrapped in lambdas, partials and objects."""
+"""Finding and seeding the generators that a transform holds, however it is wrapped."""
 
 import functools
 import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from asyncslice.compat.augmenters import find_seeders
+from asyncslice.engine.seeding import global_generators
+from asyncslice.order.keyed_random import digest
+
 # Their code is not followed, but what their objects hold is.
 _LIBRARIES = {"albumentations", "asyncslice", "monai", "numpy", "scipy", "skimage", "torch"}
 _LIBRARIES |= sys.stdlib_module_names
-_PLAIN = (str, bytes, int, float, type(None), types.ModuleType)
-_MOST_OBJECTS = 5000
-_LONGEST_CONTAINER = 256
+_PLAIN = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, np.generic)
 
 
-def own_generators(transforms: Iterable[Any]) -> list[Callable[[int], Any]]:
-    """How to seed each object with a generator of its own, which global seeds miss."""
-    found = [(one, seed) for one in _reachable(transforms) if (seed := _seeder(one))]
-    # A composition seeds those inside it, so seeding these as well would only cost time.
-    inner = {id(one) for outer, _ in found for one in _composed(outer)}
-    return [seed for one, seed in found if id(one) not in inner]
+class OwnGenerators:
+    """The generators within reach of `functions`, which seeding the global ones would miss."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        objects = _reachable(functions)
+        self._seeders, covered = find_seeders(objects)
+        covered.update(map(id, global_generators().values()))
+        found = [_generator(one) for one in objects if id(one) not in covered]
+        self._generators = list({id(one): one for one in found if one is not None}.values())
+        self._seeders += [functools.partial(_seed, one) for one in self._generators]
+
+    def seed(self, key: bytes) -> None:
+        """Give each its own seed, which follows from `key`."""
+        for place, seed in enumerate(self._seeders):
+            seed(int.from_bytes(digest(key.hex(), place)[:4]))
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Put them back as they were, since the caller may draw from them too."""
+        states = [_get_state(one) for one in self._generators]
+        try:
+            yield
+        finally:
+            for one, state in zip(self._generators, states, strict=True):
+                _set_state(one, state)
 
 
-def _seeder(one: Any) -> Callable[[int], Any] | None:
-    if not hasattr(type(one), "set_random_state"):
-        return None
-    libraries = set(map(_library, type(one).__mro__))
-    if "monai" in libraries:
-        return lambda seed: one.set_random_state(seed=seed)
-    if "albumentations" in libraries:
-        return lambda seed: one.set_random_state(np.random.default_rng(seed), random.Random(seed))
-    return None
+def _generator(one: Any) -> Any:
+    """What holds the state, if `one` is a generator of `random`, NumPy or torch."""
+    kind = type(one)
+    if issubclass(kind, np.random.Generator):
+        return one.bit_generator
+    torchs = getattr(sys.modules.get("torch"), "Generator", ())
+    known = issubclass(kind, (random.Random, np.random.RandomState, np.random.BitGenerator, torchs))
+    return one if known and not issubclass(kind, random.SystemRandom) else None
 
 
-def asks_for_volumes(transforms: Iterable[Any]) -> bool:
-    """Whether their code has `get_sample_info` and `.volume`. A wrong guess costs only speed."""
-    functions = [one for one in _reachable(transforms) if type(one) is types.FunctionType]
-    words = {one.__name__ for one in functions}
-    words = words.union(*(_names(one.__code__) for one in functions if _is_users(one)))
-    return {"get_sample_info", "volume"} <= words
+def _seed(one: Any, seed: int) -> None:
+    if isinstance(one, np.random.BitGenerator):
+        one.state = type(one)(seed).state
+    elif hasattr(one, "manual_seed"):
+        one.manual_seed(seed)
+    else:
+        try:
+            one.seed(seed)
+        except TypeError:  # A RandomState can seed only its default kind of bits.
+            bits = getattr(np.random, _get_state(one)["bit_generator"])(seed)
+            one.set_state(_get_state(np.random.RandomState(bits)))
 
 
-def _composed(transform: Any) -> Iterable[Any]:
-    compose = getattr(sys.modules.get("monai.transforms"), "Compose", ())
-    return transform.transforms if isinstance(transform, compose) else ()
+def _get_state(one: Any) -> Any:
+    if isinstance(one, np.random.BitGenerator):
+        return one.state
+    if isinstance(one, np.random.RandomState):
+        return one.get_state(legacy=False)
+    return one.getstate() if isinstance(one, random.Random) else one.get_state()
 
 
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
+def _set_state(one: Any, state: Any) -> None:
+    if isinstance(one, np.random.BitGenerator):
+        one.state = state
+    else:
+        (one.setstate if isinstance(one, random.Random) else one.set_state)(state)
+
+
+def _reachable(roots: Iterable[Any]) -> list[Any]:
     queue = deque(roots)
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue:
         one = queue.popleft()
-        if id(one) not in seen and not issubclass(type(one), _PLAIN):
+        if not issubclass(type(one), _PLAIN) and id(one) not in seen:
             seen[id(one)] = one
-            yield one
             with suppress(Exception):  # Proxies and lazy objects may object to being looked at.
                 queue.extend(_held(one))
+    return list(seen.values())
 
 
 def _held(one: Any) -> Iterable[Any]:
     kind = type(one)
-    if issubclass(kind, dict | list | tuple):
+    if issubclass(kind, dict | list | tuple | deque | set | frozenset):
         items = one.values() if isinstance(one, dict) else one
-        return items if len(items) <= _LONGEST_CONTAINER else ()
+        return [*items, kind, *_members(one)] if _is_users(kind) else items
+    if kind is types.BuiltinMethodType:
+        return (one.__self__,)
     if kind is types.FunctionType:
         return _held_by_function(one) if _is_users(one) else ()
     if kind is types.MethodType:
@@ -115,8 +152,4 @@ def _names(code: types.CodeType) -> set[str]:
 
 
 def _is_users(one: Any) -> bool:
-    return _library(one) not in _LIBRARIES
-
-
-def _library(one: Any) -> str:
-    return str(one.__module__).split(".")[0]
+    return str(one.__module__).split(".")[0] not in _LIBRARIES

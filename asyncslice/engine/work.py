@@ -11,28 +11,32 @@ from asyncslice.engine.volume_cache import VolumeCache, VolumeLease
 
 
 class Request(NamedTuple):
-    """A batch to make: its number in the pass, and each row's sample and place in the epoch."""
+    """A batch to make: each row's sample and place in the epoch, and what seeds them."""
 
-    number: int
     samples: list[int]
     positions: list[int]
+    seed: int
+    epoch: int
 
 
 @dataclass(eq=False)
 class Schedule:
-    """One pass. It has a volume cache if each patient must be served by one worker.
+    """Batches numbered from 0. It has a volume cache if each patient is served by one worker.
+
+    The caller's thread appends to `requests` and raises `allowed`; the rest is the scheduler's.
 
     Attributes:
-        upcoming: The batches that are known but not yet in flight.
+        allowed: Batches numbered below this may be in flight.
+        upcoming: The batches that the scheduler has seen, but not yet put in flight.
         started: How many have been put in flight.
         crashes: For each suspect, how many workers died on it.
         one_at_a_time: A worker does not load and serve at once, so that a death has one suspect.
     """
 
-    seed: int
-    epoch: int
     mailbox: Mailbox
     volumes: VolumeCache | None
+    requests: deque[Request] = field(default_factory=deque)
+    allowed: int = 0
     upcoming: "deque[Batch]" = field(default_factory=deque)
     started: int = 0
     crashes: Counter[Any] = field(default_factory=Counter)
@@ -50,6 +54,7 @@ class Batch:
     """
 
     schedule: Schedule
+    number: int
     request: Request
     missing: int
     leases: list[tuple[VolumeLease, list[int]]] = field(default_factory=list)
@@ -94,23 +99,3 @@ def rows_by_patient(patients: list[int]) -> dict[int, list[int]]:
     for row, patient in enumerate(patients):
         groups.setdefault(patient, []).append(row)
     return groups
-
-
-def share_out(groups: dict[int, list[int]], loads: list[int], parts: int) -> dict[int, list[int]]:
-    """Rows by worker, among the `parts` workers with the fewest rows to do.
-
-    A patient goes to its owner, who has its files open, unless that leaves another worker idle.
-    Its rows stay together, so that neighbours which they share are decoded once.
-    """
-    hands = {
-        worker: loads[worker] for worker in sorted(range(len(loads)), key=loads.__getitem__)[:parts]
-    }
-    level = (sum(hands.values()) + sum(map(len, groups.values()))) / len(hands)
-    shares: dict[int, list[int]] = {}
-    for patient, rows in groups.items():
-        worker = patient % len(loads)
-        if worker not in hands or hands[worker] + len(rows) / 2 > level:
-            worker = min(hands, key=hands.__getitem__)
-        hands[worker] += len(rows)
-        shares.setdefault(worker, []).extend(rows)
-    return {worker: sorted(rows) for worker, rows in shares.items()}

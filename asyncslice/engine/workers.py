@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.handles import ProcessHandle, ThreadHandle, WorkerHandle
-from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Command, Setup, describe
+from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Command, describe
 from asyncslice.engine.packing import Packed, pack
-from asyncslice.engine.pickling import dump_setup
+from asyncslice.engine.pickling import dump_config
 from asyncslice.engine.segments import OwnedSegment
 from asyncslice.errors import UsageError
 
@@ -16,28 +18,26 @@ _START_SECONDS = 60
 
 
 class WorkerPool:
-    """Used on the scheduler's thread, though any may call `starting` and `activity`."""
+    """Used on the scheduler's thread, though any may call `starting` and `explain_stall`."""
 
     def __init__(
         self,
-        setup: Setup,
-        context: Any,
+        config: LoaderConfig,
         on_answer: Callable[[int, Answer], None],
         on_death: Callable[[int, str], None],
     ) -> None:
-        self.size = max(setup.workers, 1)
+        self.size = max(config.workers, 1)
         self.failed = False
         self.handles: dict[int, WorkerHandle] = {}
         self._started_at = time.monotonic()
-        self._setup = setup
-        self._context = context
+        self._config = config
         self._on_answer = on_answer
         self._on_death = on_death
         self._packed: tuple[OwnedSegment, Packed] | None = None
 
     def start(self) -> None:
-        if self._setup.workers:
-            self._packed = _pack(self._setup)
+        if self._config.workers:
+            self._packed = _pack(self._config)
         for number in range(self.size):
             self._start_worker(number)
 
@@ -52,7 +52,7 @@ class WorkerPool:
 
     def activity(self, handle: WorkerHandle) -> str:
         """What a worker is doing, or was when it died; empty if it has no sample in hand."""
-        dataset = self._setup.dataset
+        dataset = self._config.dataset
         doings = [
             f"loading {describe(dataset, sample, whole=True)}"
             if thread == LOADER_THREAD
@@ -61,6 +61,19 @@ class WorkerPool:
             if sample != IDLE
         ]
         return " and ".join(list(dict.fromkeys(doings))[:4])
+
+    def explain_stall(self) -> str:
+        """What keeps the workers from answering."""
+        config, reasons = self._config, []
+        for handle in list(self.handles.values()):
+            if handle.is_suspended():
+                reasons.append(f"worker {handle.number} was suspended, by a signal or a debugger")
+            elif activity := self.activity(handle):
+                reasons.append(f"worker {handle.number} was {activity}")
+        hooks = {"worker_init_fn": config.worker_init_fn, "collate_fn": config.collate_fn}
+        if not reasons and (given := [name for name, hook in hooks.items() if hook]):
+            return f"no worker had a sample in hand, so look at {' and '.join(given)}"
+        return "; ".join(reasons) or "no worker had a sample in hand; the machine may be overloaded"
 
     def stop(self) -> None:
         for handle in self.handles.values():
@@ -78,30 +91,29 @@ class WorkerPool:
             segment, packed = self._packed
             handle = ProcessHandle(
                 number,
-                self._setup,
+                self._config,
                 self._on_answer,
                 self._on_death,
-                self._context,
                 (segment.name, packed),
             )
         else:
-            handle = ThreadHandle(self._setup, self._on_answer)
+            handle = ThreadHandle(self._config, self._on_answer)
         self.handles[number] = handle
         self._started_at = time.monotonic()
         return handle
 
 
-def _pack(setup: Setup) -> tuple[OwnedSegment, Packed]:
+def _pack(config: LoaderConfig) -> tuple[OwnedSegment, Packed]:
     segment = OwnedSegment()
     try:
-        return segment, pack(setup, dump_setup, segment)
+        return segment, pack(replace(config, context=None), dump_config, segment)
     except Exception as error:
         segment.close()
         arguments = {
-            "the dataset's transform": setup.dataset.transforms,
-            "collate_fn": setup.collate_fn,
-            "worker_init_fn": setup.worker_init_fn,
-            setup.dataset.source.name: setup.dataset.source,
+            "the dataset's transform": config.dataset.transforms,
+            "collate_fn": config.collate_fn,
+            "worker_init_fn": config.worker_init_fn,
+            config.dataset.source.name: config.dataset.source,
         }
         culprit = next((name for name, value in arguments.items() if not _pickles(value)), None)
         if culprit is None:
@@ -114,7 +126,7 @@ def _pack(setup: Setup) -> tuple[OwnedSegment, Packed]:
 
 def _pickles(value: Any) -> bool:
     try:
-        dump_setup(value)
+        dump_config(value)
     except Exception:
         return False
     return True

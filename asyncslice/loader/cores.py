@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from contextlib import suppress
 
 import loky
 
@@ -24,7 +25,21 @@ def usable_cores(world_size: int) -> int:
     if not ranks:  # No launcher tells: take one rank per GPU, or all on this node.
         torch = sys.modules.get("torch") if world_size > 1 else None
         ranks = min(world_size, (torch and torch.cuda.device_count()) or world_size)
-    return max(cores // ranks, 1)
+    return max(min(_cores_of_all_ranks(cores, ranks) // ranks, cores), 1)
+
+
+def _cores_of_all_ranks(cores: int, ranks: int) -> int:
+    """More than this process's own `cores` if the launcher has bound each rank to a part."""
+    if ranks == 1 or not hasattr(os, "sched_getaffinity"):
+        return cores
+    own = set(os.sched_getaffinity(0))
+    if cores < len(own):  # The limit is a quota, which all ranks share.
+        return cores
+    if len(own) * ranks == os.cpu_count():  # A wrapper script may stand below the launcher.
+        return cores * ranks
+    with suppress(OSError):
+        return cores + len(set(os.sched_getaffinity(os.getppid())) - own)
+    return cores
 
 
 def auto_workers(cores: int) -> int:

@@ -1,81 +1,115 @@
 """Pinning batches and copying them to a device."""
 
+import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from asyncslice.engine.tree import map_leaves
 from asyncslice.errors import AsyncSliceWarning, UsageError
 
 
-def _each_tensor(batch: Any, change: Callable[[Any], Any], method: str) -> Any:
-    """Change the leaves that have `method`: tensors, and users' own batch types."""
-    if hasattr(batch, method):
-        return change(batch)
-    if isinstance(batch, Mapping):
-        return {key: _each_tensor(value, change, method) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [_each_tensor(item, change, method) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
-
-
-def find_device(device: Any) -> torch.device:
-    """`device` with its index, since other threads have another current device."""
+def check_device(device: Any) -> torch.device:
+    """Refuse what is no device or no GPU of this machine. CUDA is not started for it."""
     try:
         found = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={device!r} is not a torch device: {error}") from error
-    if found.type != "cuda":
-        return found
-    if (found.index or 0) >= torch.cuda.device_count():
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
         raise UsageError(
             f"device={device!r} was asked for, but torch sees {torch.cuda.device_count()} GPUs. "
             "Leave device out to keep batches on the CPU."
         )
-    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+    return found
 
 
-def pinner(pin_memory: bool, device: torch.device | None) -> Callable[[Any], Any] | None:
-    """What pins a batch, if it is to be pinned. Only pinned memory is copied in the background."""
-    if device is None or device.type != "cuda":
-        if not pin_memory:
-            return None
-        if not torch.cuda.is_available():
-            message = "pin_memory=True has no effect, because there is no CUDA device."
-            warnings.warn(message, AsyncSliceWarning, stacklevel=2)
-            return None
-        device = find_device("cuda")
+class DeviceTransfer:
+    """Pins batches, and copies them to a GPU on one side stream, beside the model's work.
 
-    def pin(batch: Any) -> Any:
-        with torch.cuda.device(device):  # Or each rank would open a context on the first GPU.
-            return _each_tensor(batch, lambda tensor: tensor.pin_memory(), "pin_memory")
+    Make it on the caller's thread, since each thread has its own current GPU.
 
-    return pin
+    Attributes:
+        pin: What pins a batch, if that is needed. Only pinned memory is copied in the background.
+    """
 
-
-class Mover:
-    """Copies batches to a device; to a GPU on a side stream, beside the model's work."""
-
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, pin_memory: bool, device: torch.device | None) -> None:
+        self.pin: Callable[[Any], Any] | None = None
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream: Any = None
+        if device is not None and device.type == "cuda":
+            self._device = gpu = _with_index(device)
+            # Just one: the allocator reuses a block only on the stream that it was made for.
+            self._stream = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+            self.pin = _pinner(gpu)
+        elif pin_memory and torch.cuda.is_available():
+            self.pin = _pinner(_with_index(torch.device("cuda")))
+        elif pin_memory:
+            message = "pin_memory=True has no effect, because there is no CUDA device."
+            warnings.warn(message, AsyncSliceWarning, stacklevel=5)
 
     def start(self, batch: Any) -> tuple[Any, Any]:
         """Begin the copy. Give the result to `finish`."""
         if self._stream is None:
-            return _each_tensor(batch, lambda tensor: tensor.to(self._device), "to"), None
+            return batch, None
         with torch.cuda.stream(self._stream):
-            moved = _each_tensor(batch, lambda one: one.to(self._device, non_blocking=True), "to")
-            return moved, self._stream.record_event()
+            return _each(batch, "to", self._copy_ahead), self._stream.record_event()
 
     def finish(self, started: tuple[Any, Any]) -> Any:
         """The batch, safe to use on the caller's current stream."""
-        moved, copied = started
-        if copied is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
+        batch, copied = started
+        if copied is None:
+            return batch if self._device is None else _each(batch, "to", self._copy)
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(copied)
+
+        def hand_over(one: Any) -> Any:
+            if not hasattr(one, "record_stream"):
+                return self._copy(one)
             # Or the allocator could give the memory to the next copy while the model reads it.
-            _each_tensor(moved, lambda tensor: tensor.record_stream(stream), "record_stream")
-        return moved
+            one.record_stream(stream)
+            return one
+
+        return _each(batch, "to", hand_over)
+
+    def _copy_ahead(self, one: Any) -> Any:
+        """The tensors inside a user's batch class are out of reach, so it waits for `finish`."""
+        return self._copy(one) if hasattr(one, "record_stream") else one
+
+    def _copy(self, one: Any) -> Any:
+        in_background = self._stream is not None and _takes_non_blocking(one)
+        moved = one.to(self._device, non_blocking=True) if in_background else one.to(self._device)
+        return one if moved is None else moved
+
+
+def _with_index(gpu: torch.device) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if gpu.index is None else gpu
+
+
+def _pinner(gpu: torch.device) -> Callable[[Any], Any]:
+    torch.get_num_threads()  # A thread settles its count at first use, by the last one set.
+
+    def pin(batch: Any) -> Any:
+        if torch.get_num_threads() != 1:  # Or each copy would occupy all the workers' cores.
+            torch.set_num_threads(1)
+        with torch.cuda.device(gpu):  # Or each rank would open a context on the first GPU.
+            return _each(batch, "pin_memory", lambda one: one.pin_memory())
+
+    return pin
+
+
+def _takes_non_blocking(one: Any) -> bool:
+    with suppress(ValueError):  # A method written in C has no signature.
+        return torch.is_tensor(one) or "non_blocking" in inspect.signature(one.to).parameters
+    return False
+
+
+def _each(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
+    """Change the leaves that have `method`: tensors, and users' own batch types."""
+
+    def is_leaf(one: Any) -> bool:  # Walking a list of patient ids would take longer than the rest.
+        return hasattr(one, method) or (type(one) is list and set(map(type, one)) == {str})
+
+    return map_leaves(batch, lambda _, one: change(one) if hasattr(one, method) else one, is_leaf)

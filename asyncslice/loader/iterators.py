@@ -4,34 +4,36 @@ import asyncio
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from asyncslice.engine.seeding import wait_for_borrower
 from asyncslice.errors import AsyncSliceError
-from asyncslice.loader.passes import Pass
+from asyncslice.loader.passes import NOT_YET, OVER, Pass
+
+Begin = Callable[[], Pass]
 
 
 class _Iterator:
-    """Begins its pass at the first batch, since frameworks make iterators that they never use."""
+    """Begins its pass at the first batch, since frameworks make iterators that they never use.
 
-    def __init__(self, begin: Callable[[], Pass], seconds: Counter[str]) -> None:
-        self._begin = begin
-        self._seconds: Any = seconds
+    `prepare` does what must happen on the caller's thread, and returns the slow remainder.
+    """
+
+    def __init__(self, prepare: Callable[[], Begin], counts: Any) -> None:
+        self._prepare = prepare
+        self._counts = counts
         self._pass: Pass | None = None
-        self._filling = threading.Lock()
+        self._lock = threading.Lock()
 
-    def _fill(self) -> Pass:
-        with self._filling:
-            current = self._pass
-            if current is None:
-                current = self._begin()
-                dropped = AsyncSliceError("The iterator was dropped.")
-                weakref.finalize(self, current.abandon, dropped).atexit = False
-                self._pass = current
-            current.fill()
-            return current
+    def _start(self, begin: Begin) -> Pass:
+        current = begin()
+        dropped = AsyncSliceError("The iterator was dropped.")
+        weakref.finalize(self, current.abandon, dropped).atexit = False
+        self._pass = current
+        return current
 
 
 class BatchIterator(_Iterator):
@@ -43,18 +45,24 @@ class BatchIterator(_Iterator):
     def __next__(self) -> Any:
         started = time.perf_counter()
         try:
-            while not (current := self._fill()).is_over():
-                if due := current.mailbox.peek():
-                    return current.take(*due)
-                current.mailbox.wait(current.seconds_left())
-            raise StopIteration
+            while True:
+                arrived = threading.Lock()
+                arrived.acquire()
+                with self._lock:
+                    current = self._pass or self._start(self._prepare())
+                    batch = current.poll(arrived.release)
+                if batch is OVER:
+                    raise StopIteration
+                if batch is not NOT_YET:
+                    return batch
+                arrived.acquire(timeout=current.seconds_left() or -1)
         except KeyboardInterrupt:  # It may have struck between any two lines of the pass.
             if self._pass:
                 self._pass.abandon(AsyncSliceError("This iterator has ended, because of Ctrl-C."))
             wait_for_borrower(2)  # Or a transform still running would undo the user's next seed.
             raise
         finally:
-            self._seconds["wait_seconds"] += time.perf_counter() - started
+            self._counts["wait_seconds"] += time.perf_counter() - started
 
 
 class AsyncBatchIterator(_Iterator):
@@ -64,24 +72,35 @@ class AsyncBatchIterator(_Iterator):
         return self
 
     async def __anext__(self) -> Any:
-        started = time.perf_counter()
+        started, loop = time.perf_counter(), asyncio.get_running_loop()
         try:
-            while not (current := await self._afill()).is_over():
-                if due := current.mailbox.peek():
-                    return current.take(*due)
-                await current.mailbox.await_(current.seconds_left())
-            raise StopAsyncIteration
+            # Other tasks get a turn even when every batch is ready before it is asked for.
+            await asyncio.sleep(0)
+            while True:
+                current = self._pass
+                if not current or current.may_block or not self._lock.acquire(blocking=False):
+                    await asyncio.to_thread(self._fill, None if current else self._prepare())
+                    continue
+                arrived = asyncio.Event()
+                try:
+                    batch = current.poll(partial(_wake, loop, arrived))
+                finally:
+                    self._lock.release()
+                if batch is OVER:
+                    raise StopAsyncIteration
+                if batch is not NOT_YET:
+                    return batch
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(current.seconds_left()):
+                        await arrived.wait()
         finally:
-            self._seconds["wait_seconds"] += time.perf_counter() - started
+            self._counts["wait_seconds"] += time.perf_counter() - started
 
-    async def _afill(self) -> Pass:
-        current = self._pass
-        if (
-            current is None
-            or (current.runs_user_code and current.needs_prefetch)
-            or self._filling.locked()
-        ):
-            return await asyncio.to_thread(self._fill)
-        # Other tasks get a turn even when every batch is ready before it is asked for.
-        await asyncio.sleep(0)
-        return self._fill()
+    def _fill(self, begin: Any) -> None:
+        with self._lock:
+            (self._pass or self._start(begin)).fill()
+
+
+def _wake(loop: asyncio.AbstractEventLoop, arrived: asyncio.Event) -> None:
+    with suppress(RuntimeError):  # The waiter was cancelled, and its loop is closed.
+        loop.call_soon_threadsafe(arrived.set)

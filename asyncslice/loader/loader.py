@@ -1,20 +1,25 @@
 """The public loader."""
 
 import asyncio
+import importlib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from asyncslice.checks import whole_number
 from asyncslice.dataset.dataset import SliceDataset
-from asyncslice.engine.messages import Setup
+from asyncslice.engine.config import LoaderConfig
 from asyncslice.errors import UsageError
 from asyncslice.loader import cores, options
 from asyncslice.loader.iterators import AsyncBatchIterator, BatchIterator
 from asyncslice.loader.order import Order
 from asyncslice.loader.passes import Pass
-from asyncslice.loader.runtime import Runtime, Settings
+from asyncslice.loader.runtime import Runtime
 from asyncslice.loader.state import load_state, save_state
+from asyncslice.loader.views import Batches, TrainerSampler
+from asyncslice.order.epoch import Epoch
+from asyncslice.sampling.base import require_dataset
 from asyncslice.store.store import Location
 
 _FIXED = {"dataset", "sampler", "batch_sampler", "batch_size", "drop_last"}
@@ -93,31 +98,32 @@ class AsyncSliceLoader:
         window = whole_number("patients_in_memory", patients_in_memory, 1)
         self._workers = options.number_or_auto("num_workers", num_workers, 0)
         self._threads = options.number_or_auto("threads_per_worker", threads_per_worker, 1)
-        self._batched = batch_size is not None
-        self._settings = Settings(
-            context=options.find_context(multiprocessing_context, num_workers),
-            persistent=bool(persistent_workers),
-            prefetch_factor=self.prefetch_factor,
-            patients_in_memory=window,
-            in_order=bool(in_order),
-            timeout=self.timeout,
-            tensors=output == "torch",
-            pin_memory=self.pin_memory,
-            device=options.check_device(device),
-        )
-        if not isinstance(dataset_or_store, SliceDataset):
+        self._usable_cores: dict[int, int] = {}
+        self._device = options.check_device(device)
+        if isinstance(dataset_or_store, str | os.PathLike):
             dataset_or_store = SliceDataset(dataset_or_store)
-        self.dataset = dataset_or_store
+        self.dataset = require_dataset(dataset_or_store, "Without a path or URL, AsyncSliceLoader")
+        self._fixed: dict[str, Any] = {
+            "batched": batch_size is not None,
+            "context": options.find_context(multiprocessing_context, num_workers),
+            "persistent": bool(persistent_workers),
+            "patients_in_memory": window,
+            "in_order": bool(in_order),
+            "tensors": output == "torch",
+        }
         sharing = options.find_seed(seed, generator), rank, world_size, bool(even_ranks)
         chosen = options.choose_sampler(
             self.dataset, shuffle, window, sampler, batch_sampler, sharing
         )
         self._order = Order(chosen, size, self.drop_last, *sharing)
-        # Frameworks name the epoch on `sampler` and on `batch_sampler.sampler`; one is always ours.
-        self.sampler: Any = chosen if sampler is None else sampler
+        # Trainers set the epoch on `sampler` and then on `batch_sampler.sampler`.
+        for_trainers = TrainerSampler(self._order)
+        self.sampler: Any = for_trainers if self.batch_size is None else chosen
+        if sampler is not None:
+            self.sampler = sampler
         self.batch_sampler: Any = batch_sampler
         if self.batch_size is not None:
-            self.batch_sampler = options.Batches(chosen, size, self.drop_last)
+            self.batch_sampler = Batches(for_trainers, size, self.drop_last)
         self._runtime = Runtime()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,10 +133,10 @@ class AsyncSliceLoader:
 
     def __iter__(self) -> BatchIterator:
         """A pass. Its first batch ends any earlier pass, whose iterator then raises."""
-        return BatchIterator(self._begin, self._runtime.counts)
+        return BatchIterator(self._prepare, self._runtime.counts)
 
     def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(self._begin, self._runtime.counts)
+        return AsyncBatchIterator(self._prepare, self._runtime.counts)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -162,7 +168,7 @@ class AsyncSliceLoader:
         return dict(self._runtime.counts)
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the next pass. A loaded position holds if it lies in that epoch."""
+        """Set the epoch number for the next iteration. A position loaded in that epoch holds."""
         self._order.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -202,19 +208,35 @@ class AsyncSliceLoader:
         return f"{len(dataset)} slices of {len(dataset.patients)} patients ({fingerprint})"
 
     def _cores(self) -> int:
-        return cores.usable_cores(self._order.ranks.world_size)
+        """Looked up once, since it takes a while and other workers would need a restart."""
+        world_size = self._order.ranks.world_size
+        if world_size not in self._usable_cores:
+            self._usable_cores[world_size] = cores.usable_cores(world_size)
+        return self._usable_cores[world_size]
 
-    def _begin(self) -> Pass:
-        return self._runtime.begin(self._order, self._setup, self._settings)
+    def _prepare(self) -> Callable[[], Pass]:
+        world_size = self._order.ranks.world_size
+        transfer = self._runtime.transfer(self.pin_memory, self._device, world_size)
 
-    def _setup(self) -> Setup:
-        return Setup(
+        def begin() -> Pass:
+            if self._fixed["tensors"]:
+                importlib.import_module("torch")  # Before the seed is chosen, which is torch's.
+            return self._runtime.begin(self._order, self._configure, transfer)
+
+        return begin
+
+    def _configure(self, epoch: Epoch) -> LoaderConfig:
+        return LoaderConfig(
             dataset=self.dataset,
             collate_fn=self.collate_fn,
             worker_init_fn=self.worker_init_fn,
-            batched=self._batched,
             workers=self.num_workers,
             threads=self.threads_per_worker,
-            seed=self._order.seed,
-            rank=self._order.ranks.rank,
+            prefetch_factor=self.prefetch_factor,
+            timeout=self.timeout,
+            rank=epoch.ranks.rank,
+            world_size=epoch.ranks.world_size,
+            seed=epoch.seed,
+            epoch=epoch.number,
+            **self._fixed,
         )

@@ -1,8 +1,6 @@
 """Checking the loader's arguments, which exclude each other as torch's DataLoader's do."""
 
 import multiprocessing
-from collections.abc import Iterable, Iterator
-from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -12,7 +10,7 @@ from asyncslice.checks import listing, whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import UsageError
 from asyncslice.loader.user_sampler import UserSampler
-from asyncslice.sampling.base import SeededSampler
+from asyncslice.sampling.base import EpochSampler, SeededSampler
 from asyncslice.sampling.shuffles import ExactShuffle, Unshuffled, WindowShuffle
 
 # The seed, rank, world size and even_ranks.
@@ -44,7 +42,7 @@ def choose_sampler(
     sampler: Any,
     batch_sampler: Any,
     sharing: Sharing,
-) -> SeededSampler | UserSampler:
+) -> EpochSampler:
     """What decides the order."""
     batched = batch_sampler is not None
     given = batch_sampler if batched else sampler
@@ -113,9 +111,9 @@ def check_output(output: str, pin_memory: bool, device: Any) -> None:
 def check_device(device: Any) -> Any:
     if device is None:
         return None
-    from asyncslice.loader.device import find_device  # It imports torch.
+    from asyncslice.loader.device import check_device  # It imports torch.
 
-    return find_device(device)
+    return check_device(device)
 
 
 def number_or_auto(name: str, value: Any, least: int) -> int | None:
@@ -128,23 +126,3 @@ def find_seed(seed: Any, generator: Any) -> int | None:
     if seed is not None:
         raise UsageError("generator is mutually exclusive with seed, for which it stands in.")
     return int(generator.initial_seed())
-
-
-class Batches:
-    """`loader.batch_sampler` where none was given. Frameworks call its sampler's `set_epoch`."""
-
-    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
-        self.sampler: Any = sampler
-        self.batch_size = batch_size
-        self.drop_last = drop_last
-
-    def __iter__(self) -> Iterator[list[int]]:
-        indices = iter(self.sampler)
-        while batch := list(islice(indices, self.batch_size)):
-            if len(batch) == self.batch_size or not self.drop_last:
-                yield batch
-
-    def __len__(self) -> int:
-        return (
-            len(self.sampler) + (0 if self.drop_last else self.batch_size - 1)
-        ) // self.batch_size

@@ -1,13 +1,14 @@
 """A loader's order: which epoch is next, how far it has got, and the batches from there on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from asyncslice.loader.user_sampler import Checkpoint, UserSampler, blank_checkpoint
+from asyncslice.engine.work import Request
+from asyncslice.errors import UsageError
 from asyncslice.order.epoch import Epoch, Ranks
-from asyncslice.order.keyed_random import Indices
-from asyncslice.sampling.base import SeededSampler
+from asyncslice.order.keyed_random import digest
+from asyncslice.sampling.base import Checkpoint, EpochSampler, blank_checkpoint
 from asyncslice.sampling.context import default_seed, find_ranks
 
 # A batch sampler's item is a batch. This many low bits of a sample's position then hold its row.
@@ -15,10 +16,9 @@ _ROW_BITS = 24
 
 
 class Draw(NamedTuple):
-    """A batch's samples and their positions; and the position and checkpoint after it."""
+    """A batch to make, and the position and checkpoint after it."""
 
-    samples: list[int]
-    positions: list[int]
+    request: Request
     end: int
     checkpoint: Checkpoint
 
@@ -28,6 +28,7 @@ class Progress:
     """How far an epoch has been delivered.
 
     Attributes:
+        restart: How many passes came before this one in the same epoch of a trainer.
         pending: No pass has delivered from here yet, so the next one starts here.
         scattered: Batches came out of order, so no position tells which are done.
         over: The caller has seen the epoch end.
@@ -36,17 +37,18 @@ class Progress:
     epoch: int
     position: int
     checkpoint: Checkpoint
+    restart: int = 0
     pending: bool = True
     scattered: bool = False
     over: bool = False
 
 
 class Order:
-    """The sampler's `epoch` is the loader's too, so naming it on either has the same effect."""
+    """The sampler's `epoch` is the loader's too, so setting it on either has the same effect."""
 
     def __init__(
         self,
-        sampler: SeededSampler | UserSampler,
+        sampler: EpochSampler,
         batch_size: int,
         drop_last: bool,
         seed: int | None,
@@ -57,19 +59,17 @@ class Order:
         self.sampler = sampler
         self._size = 1 if sampler.batched else batch_size
         self._drop_last = drop_last
-        self.given_seed = seed
-        if isinstance(sampler, SeededSampler):
-            self.given_seed = _either(sampler.seed, seed)
-            rank, world_size = _either(sampler.rank, rank), _either(sampler.world_size, world_size)
-            even_ranks = _either(sampler.even_ranks, even_ranks)
-        self._ranks = rank, world_size, even_ranks
-        self._seed = self.given_seed
+        self._seed = self.given_seed = _either(sampler.seed, seed)
+        own = sampler.rank, sampler.world_size, sampler.even_ranks
+        self._ranks = tuple(map(_either, own, (rank, world_size, even_ranks)))
         self._progress: Progress | None = None
+        self._loaded: tuple[int, Progress] | None = None
+        self._alone = False
+        sampler.belong_to(self)
 
-    @property
-    def is_users(self) -> bool:
-        """Whether drawing runs a user's code."""
-        return isinstance(self.sampler, UserSampler)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.sampler.belong_to(self)
 
     @property
     def ranks(self) -> Ranks:
@@ -79,103 +79,127 @@ class Order:
     def seed(self) -> int:
         if self._seed is None:
             self._seed = default_seed(self.ranks.world_size)
-        return self._seed
+        return int(self._seed)
 
     def __len__(self) -> int:
-        if isinstance(self.sampler, SeededSampler):
-            items = self.ranks.share_size(self.sampler.total())
-        else:
-            items = len(self.sampler)
+        items = self.sampler.count(self.ranks)
         return items // self._size if self._drop_last else -(-items // self._size)
 
     def current(self) -> Progress:
         """Where a loader restored now would go on."""
+        self._notice_process_group()
         progress = self._progress
         if progress and not progress.pending and not (progress.over or self.sampler.named):
             return progress
         return self._upcoming()
 
+    def next_epoch(self) -> Epoch:
+        """The epoch of the next pass."""
+        self._notice_process_group()
+        return self._epoch(self.sampler.epoch, self.sampler.restarts or 0)
+
+    def set_trainer_epoch(self, epoch: int) -> None:
+        """As `set_epoch`, from a trainer that may start several passes before it calls again.
+
+        Those count on, and the trainer will come to the same numbers later. So each has its own
+        seed, which follows from the number of restarts alone: a resumed trainer repeats them.
+        """
+        self._notice_process_group()
+        self.sampler.set_epoch(epoch)
+        loaded = self._progress
+        resumes = loaded and loaded.pending and loaded.epoch - loaded.restart == epoch
+        self.sampler.restarts = loaded.restart if loaded and resumes else 0
+        self.sampler.epoch += self.sampler.restarts
+
     def restore(self, seed: int, progress: Progress) -> None:
-        """Have the next pass start at `progress`, unless another epoch is named first."""
-        if isinstance(self.sampler, UserSampler):
-            # A place in mid-epoch waits for `begin`, since another epoch may be named first.
-            between_passes = not progress.position or progress.checkpoint["finished"]
-            self.sampler.restore(progress.checkpoint, own_state=between_passes)
-        self._seed = seed
-        self._progress = progress
-        self.sampler.epoch = progress.epoch
+        """Have the next pass start at `progress`, unless another epoch is set first."""
+        # A place in mid-epoch waits for `begin`, since another epoch may be set first.
+        between_passes = not progress.position or progress.checkpoint["finished"]
+        self.sampler.restore(progress.checkpoint, own_state=between_passes)
+        self._seed, self._progress = seed, progress
+        self._loaded = seed, replace(progress)
+        self._alone = self.ranks.world_size == 1
+        self.sampler.epoch = self.sampler.first_epoch = progress.epoch
+        self.sampler.restarts = progress.restart or None
         self.sampler.named = False
 
     def begin(self) -> tuple[Epoch, Progress, Iterator[Draw]]:
-        """A pass. Until its first `advance` it has changed nothing."""
+        """A pass. Until its first `commit` it has changed nothing."""
+        self._notice_process_group()
         progress = self._upcoming()
-        if progress is self._progress and isinstance(self.sampler, UserSampler):
+        if progress is self._progress:
             self.sampler.restore(progress.checkpoint)
         self._progress = progress
         self.sampler.epoch = progress.epoch
-        epoch = Epoch(self.seed, progress.epoch, self.ranks)
+        epoch = self._epoch(progress.epoch, progress.restart)
         return epoch, progress, self._draws(epoch, progress.position, progress.checkpoint)
 
-    def preview(self, epoch: Epoch) -> Iterator[Draw]:
-        """An epoch of one of the package's samplers. Nothing changes, so any thread may draw it."""
-        return self._draws(epoch, 0, blank_checkpoint())
+    def guess_next_epoch(self) -> tuple[Epoch, Iterator[Draw]]:
+        """The likeliest epoch after the present one, of a sampler that keeps no state."""
+        assert self._progress is not None
+        restart = self._progress.restart
+        epoch = self._epoch(self._progress.epoch + 1, restart and restart + 1)
+        return epoch, self._draws(epoch, 0, blank_checkpoint())
 
     def commit(self, progress: Progress) -> None:
         """The caller has had an outcome of this pass, so the next pass is the next epoch."""
-        if progress.pending and self.sampler.epoch == progress.epoch:
-            self.sampler.epoch += 1
-        progress.pending = False
-        self.sampler.named = False
+        sampler = self.sampler
+        if progress.pending and sampler.epoch == progress.epoch:
+            sampler.epoch += 1
+            if sampler.restarts is not None:
+                sampler.restarts += 1
+        progress.pending = sampler.named = False
 
-    def checkpoint(self) -> Checkpoint:
-        """The sampler as it is now."""
-        if isinstance(self.sampler, UserSampler):
-            return self.sampler.checkpoint(self.ranks.world_size)
-        return blank_checkpoint()
+    def _epoch(self, number: int, restart: int) -> Epoch:
+        seed = int.from_bytes(digest(self.seed, "restart", restart)[:7]) if restart else self.seed
+        return Epoch(seed, number, self.ranks)
+
+    def _notice_process_group(self) -> None:
+        """Forget the seed and the epochs that this rank took alone, or the ranks would disagree."""
+        sampler, alone = self.sampler, self.ranks.world_size == 1
+        if self._alone and not alone:
+            epoch, named = sampler.first_epoch, sampler.named
+            self._seed, self._progress = self.given_seed, None
+            if self._loaded:
+                seed, progress = self._loaded
+                if progress.position and progress.epoch == epoch and not sampler.elastic:
+                    raise UsageError(
+                        "Cannot resume: the state was saved in mid-epoch with world_size 1, but a "
+                        'process group has begun since. That works only with shuffle="exact".'
+                    )
+                self.restore(seed, replace(progress))
+            sampler.epoch, sampler.named = epoch, named
+        self._alone = alone
 
     def _upcoming(self) -> Progress:
-        progress, epoch = self._progress, self.sampler.epoch
-        if isinstance(self.sampler, UserSampler) and not self.sampler.named:
-            own_epoch = self.sampler.own_epoch()
-            if own_epoch is not None and own_epoch != (
-                progress.checkpoint["epoch"] if progress else 0
-            ):
-                return Progress(own_epoch, 0, self.checkpoint())  # Named on the sampler itself.
-        if progress and progress.pending and progress.epoch == epoch:
+        sampler, progress = self.sampler, self._progress
+        epoch, restart = sampler.epoch, sampler.restarts or 0
+        own_epoch = None if sampler.named else sampler.own_epoch()
+        if own_epoch not in (None, progress.checkpoint["epoch"] if progress else 0):
+            epoch = own_epoch or 0  # It was set on the user's sampler itself.
+        elif (
+            progress and progress.pending and (progress.epoch, progress.restart) == (epoch, restart)
+        ):
             return progress
-        return Progress(epoch, 0, self.checkpoint())
+        return Progress(epoch, 0, sampler.checkpoint(self.ranks.world_size), restart)
 
     def _draws(self, epoch: Epoch, position: int, start: Checkpoint) -> Iterator[Draw]:
+        sampler, size = self.sampler, self._size
         rank, world_size = epoch.ranks.rank, epoch.ranks.world_size
-        # Uneven ranks end on batches of different lengths, yet all must save the same position.
-        last = None
-        if isinstance(self.sampler, SeededSampler):
-            steps = Ranks(0, world_size).share_size(self.sampler.total() - position)
-            last = position + steps * world_size
-        for indices, checkpoint in self._batches(epoch, position, start):
-            if self._drop_last and len(indices) < self._size:
+        last = sampler.last_position(position, world_size)
+        for samples, checkpoint in sampler.draw(epoch, position, size, start):
+            if self._drop_last and len(samples) < size:
                 continue
-            if self.sampler.batched:
+            if sampler.batched:
                 first, step, items = (position + rank) << _ROW_BITS, 1, 1
             else:
-                first, step, items = position + rank, world_size, len(indices)
+                first, step, items = position + rank, world_size, len(samples)
             if last is None:
                 position += items * world_size
-            else:
-                position = min(position + self._size * world_size, last)
-            positions = range(first, first + len(indices) * step, step)
-            yield Draw(indices.tolist(), list(positions), position, checkpoint)
-
-    def _batches(
-        self, epoch: Epoch, position: int, start: Checkpoint
-    ) -> Iterator[tuple[Indices, Checkpoint]]:
-        sampler, size = self.sampler, self._size
-        if isinstance(sampler, UserSampler):
-            return sampler.draw(epoch, position // epoch.ranks.world_size, size, start)
-        items: Any = sampler.items_from(epoch, position)
-        if sampler.batched:
-            return ((batch, start) for batch in items)
-        return ((items[first : first + size], start) for first in range(0, len(items), size))
+            else:  # Uneven ranks end on batches of different lengths, yet all save one position.
+                position = min(position + size * world_size, last)
+            positions = list(range(first, first + len(samples) * step, step))
+            yield Draw(Request(samples, positions, epoch.seed, epoch.number), position, checkpoint)
 
 
 def _either(first: Any, second: Any) -> Any:

@@ -11,14 +11,17 @@ from typing import Any
 from asyncslice.checks import whole_number
 from asyncslice.errors import UsageError
 from asyncslice.loader.order import Order, Progress
-from asyncslice.loader.user_sampler import blank_checkpoint
+from asyncslice.sampling.base import blank_checkpoint
 
 STATE_VERSION = 1
+# Added to the order's description, which a release that knows no restarts then refuses.
+_RESTART = ", restart "
 
 
 def save_state(order: Order, data: str) -> dict[str, Any]:
     """Where `order` stands. `data` describes the dataset."""
     progress = order.current()
+    restart = f"{_RESTART}{progress.restart}" if progress.restart and progress.position else ""
     return {
         "version": STATE_VERSION,
         "epoch": progress.epoch,
@@ -26,7 +29,7 @@ def save_state(order: Order, data: str) -> dict[str, Any]:
         "in_order": not progress.scattered,
         "seed": order.seed,
         "world_size": order.ranks.world_size,
-        "order": order.sampler.describe(),
+        "order": order.sampler.describe() + restart,
         "data": data,
         "sampler": copy.deepcopy(progress.checkpoint),
     }
@@ -37,10 +40,11 @@ def load_state(order: Order, data: str, state: Mapping[str, Any]) -> None:
     _check_form(state)
     position = state["position"]
     _require_same("data", state["data"], data, "Open the same slices of the same scans.")
-    _require_same("order", state["order"], order.sampler.describe(), "Use the saved options.")
+    saved_order, restart = _split_restart(str(state["order"]))
+    _require_same("order", saved_order, order.sampler.describe(), "Use the saved options.")
     if order.given_seed is not None:
         _require_same("seed", state["seed"], order.given_seed, "Use that seed, or seed=None.")
-    if position and not getattr(order.sampler, "elastic", False):
+    if position and not order.sampler.elastic:
         remedy = 'It can change in mid-epoch only with shuffle="exact".'
         _require_same("world_size", state["world_size"], order.ranks.world_size, remedy)
     if not state["in_order"]:
@@ -50,7 +54,12 @@ def load_state(order: Order, data: str, state: Mapping[str, Any]) -> None:
             f"of an epoch, call loader.set_epoch({state['epoch']}) and load no state."
         )
     checkpoint = copy.deepcopy(dict(state["sampler"]))
-    order.restore(state["seed"], Progress(state["epoch"], position, checkpoint))
+    order.restore(state["seed"], Progress(state["epoch"], position, checkpoint, restart))
+
+
+def _split_restart(order: str) -> tuple[str, int]:
+    plain, _, restart = order.rpartition(_RESTART)
+    return (plain, int(restart)) if plain and restart.isdecimal() else (order, 0)
 
 
 def _check_form(state: Any) -> None:

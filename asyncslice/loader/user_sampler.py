@@ -12,22 +12,15 @@ from typing import Any
 from asyncslice.dataset.index import sample_indices
 from asyncslice.engine.seeding import borrowed_globals, seed_globals
 from asyncslice.errors import AsyncSliceWarning, UsageError
-from asyncslice.order.epoch import Epoch
-from asyncslice.order.keyed_random import Indices, digest
-from asyncslice.sampling.base import EpochCounter
-
-# What resuming a user's sampler takes, as JSON apart from the sampler's own state.
-Checkpoint = dict[str, Any]
+from asyncslice.order.epoch import Epoch, Ranks
+from asyncslice.order.keyed_random import digest
+from asyncslice.sampling.base import Checkpoint, EpochSampler, blank_checkpoint
 
 
-def blank_checkpoint() -> Checkpoint:
-    """`epoch` is the sampler's own when the pass began, and `next_epoch` when it had finished."""
-    unknown = dict.fromkeys(("epoch", "next_epoch", "state", "generator", "checksum"))
-    return {**unknown, "finished": False}
-
-
-class UserSampler(EpochCounter):
+class UserSampler(EpochSampler):
     """Counts the epochs of a user's sampler or batch sampler, and passes `set_epoch` on."""
+
+    runs_user_code = True
 
     def __init__(self, sampler: Iterable[Any], batched: bool, samples: int) -> None:
         self.batched = batched
@@ -42,7 +35,7 @@ class UserSampler(EpochCounter):
     def __iter__(self) -> Iterator[Any]:
         return _lazily(self._sampler)
 
-    def __len__(self) -> int:
+    def count(self, ranks: Ranks) -> int:
         return len(self._sampler)
 
     def describe(self) -> str:
@@ -53,12 +46,10 @@ class UserSampler(EpochCounter):
         self._pass_on(epoch)
 
     def own_epoch(self) -> int | None:
-        """The sampler's idea of the epoch, which its user may set without telling the loader."""
         epoch = getattr(self._part("set_epoch"), "epoch", None)
         return epoch if isinstance(epoch, int) else None
 
     def checkpoint(self, world_size: int) -> Checkpoint:
-        """The sampler as it is now, between passes."""
         found = {**blank_checkpoint(), "epoch": self.own_epoch(), "state": self._own_state()}
         generator = self._generator()
         # One saved state serves all ranks, so it holds nothing that differs among them.
@@ -66,6 +57,11 @@ class UserSampler(EpochCounter):
             packed = zlib.compress(generator.get_state().numpy().tobytes())
             found["generator"] = base64.b64encode(packed).decode()
         return found
+
+    def final_checkpoint(self, last: Checkpoint, world_size: int) -> Checkpoint:
+        """The sampler may have wound itself back on running out, so it is saved as it is now."""
+        now = self.checkpoint(world_size)
+        return {**now, "epoch": last["epoch"], "next_epoch": now["epoch"], "finished": True}
 
     def restore(self, checkpoint: Checkpoint, own_state: bool = True) -> None:
         self._move_to(checkpoint["epoch"])
@@ -79,9 +75,8 @@ class UserSampler(EpochCounter):
             generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
 
     def draw(
-        self, epoch: Epoch, done: int, size: int, start: Checkpoint
-    ) -> Iterator[tuple[Indices, Checkpoint]]:
-        """After the first `done` items: the indices of `size` at a time, and a checkpoint."""
+        self, epoch: Epoch, position: int, size: int, start: Checkpoint
+    ) -> Iterator[tuple[list[int], Checkpoint]]:
         if start["finished"]:
             self._move_to(start["next_epoch"])
             return
@@ -89,6 +84,7 @@ class UserSampler(EpochCounter):
         shares_out = any(self._part(name) is not None for name in ("rank", "process_index"))
         stream = 0 if shares_out else epoch.ranks.rank
         alone = epoch.ranks.world_size == 1
+        done = position // epoch.ranks.world_size
         drawn, checksum = (done if self._stateful else 0), 0
         # Restored between passes, some samplers take themselves to be at the end of the last one.
         tries = 2 if self._restored and not done else 1
@@ -110,7 +106,7 @@ class UserSampler(EpochCounter):
             checksum = zlib.crc32(indices.astype("<i8").tobytes(), checksum)
             if not skipping:
                 known = checksum if alone and not self._stateful else None
-                yield indices, {**start, "state": self._own_state(), "checksum": known}
+                yield indices.tolist(), {**start, "state": self._own_state(), "checksum": known}
             elif drawn == done:
                 self._check_repeat(checksum, start, alone)
 

@@ -1,6 +1,5 @@
 """The orders behind the loader's `shuffle`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,6 @@ class Unshuffled(SeededSampler):
 
     def items(self, epoch: Epoch) -> Indices:
         return epoch.ranks.block(np.arange(self.total()))
-
-    def __iter__(self) -> Iterator[Any]:
-        """This is `loader.sampler`. Listing it shows the next epoch, and does not use it up."""
-        indices: list[int] = self.items(self._epoch()).tolist()
-        return iter(indices)
 
     def total(self) -> int:
         return len(self.dataset)

@@ -139,9 +139,9 @@ def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order
         state = loader.state_dict()
         assert (state["epoch"], state["position"]) == (2, 0)
         batches = iter(loader)
-        assert [frozen(batch) for batch in itertools.islice(batches, 12)] == expected[2][:12]
+        assert [frozen(batch) for batch in itertools.islice(batches, 11)] == expected[2][:11]
         wait_until(lambda: loader.stats["bytes_read"] == 3 * whole)  # Nothing was read twice.
-        assert epoch(batches) == expected[2][12:]
+        assert epoch(batches) == expected[2][11:]
         loader.set_epoch(7)
         assert asyncio.run(async_epoch(loader)) == expected[7]
         assert epoch(loader) == expected[8]

@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -236,10 +237,26 @@ def test_a_transform_gets_its_patients_volume_decoded_once(store, scans, shuffle
     assert dataset.map(refine)[8]["difference"].any()
 
 
-def test_a_hidden_call_of_volume_is_noticed_after_one_pass(dataset):
-    hidden = dataset.map(lambda _: getattr(get_sample_info(), "vol" + "ume")("label").sum())
-    with make(hidden, 2, "window", num_workers=2) as loader:
-        first = sum(batch.sum() for batch in loader)
-        before = loader.stats["volumes_loaded"]
-        assert sum(batch.sum() for batch in loader) == first
-        assert loader.stats["volumes_loaded"] - before == 5 < before
+@pytest.mark.parametrize("in_order", [True, False])
+def test_the_first_call_of_volume_is_enough_however_late_or_hidden(dataset, in_order):
+    def hidden(sample):
+        try:
+            ask = getattr(get_sample_info(), "vol" + "ume")
+            return {**sample, "depth": ask("label").shape[1] if sample["patient"] > "b" else 0}
+        except BaseException:
+            return {**sample, "depth": -1}
+
+    with make(dataset.map(hidden), 2, num_workers=2, in_order=in_order) as loader:
+        for epoch in (1, 2):
+            found = [pair for one in loader for pair in zip(ids(one), one["depth"], strict=True)]
+            depths = {"c": 9, "d": 1, "e": 6}
+            pairs = [(sample["patient"], sample["slice"]) for sample in dataset]
+            assert sorted(found) == [(pair, depths.get(pair[0], 0)) for pair in pairs]
+            assert loader.stats["volumes_loaded"] == 3 * epoch
+
+
+def test_another_attribute_called_volume_changes_nothing(dataset):
+    config = SimpleNamespace(volume=2)
+    scaled = dataset.map(lambda _: get_sample_info().epoch + config.volume)
+    with make(scaled, 2, "exact", num_workers=0, patients_in_memory=1) as loader:
+        assert np.concatenate(list(loader)).tolist() == [2] * 26  # With no warning of reloads.

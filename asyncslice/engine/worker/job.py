@@ -1,43 +1,20 @@
 """One task, from reading to its answer."""
 
 import pickle
-from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from asyncslice.dataset.patient import Patient, Read, Sample, list_reads
-from asyncslice.dataset.reading import OpenPatients, Volumes
 from asyncslice.engine import collate
 from asyncslice.engine.failure import Failure
-from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Setup, Task, describe
+from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Task, describe
 from asyncslice.engine.packing import Packed, pack
 from asyncslice.engine.pickling import dump_result, dump_values
-from asyncslice.engine.segments import Segment, SegmentName
-from asyncslice.engine.worker.readers import Readers, SampleError, stop
-from asyncslice.engine.worker.user_code import UserCode
+from asyncslice.engine.tree import Path
+from asyncslice.engine.worker.context import WorkerContext
+from asyncslice.engine.worker.readers import SampleError, stop
 from asyncslice.grid import Array
-
-
-@dataclass
-class WorkerContext:
-    """What a worker's tasks share."""
-
-    setup: Setup
-    status: memoryview
-    readers: Readers
-    user_code: UserCode
-    patients: OpenPatients
-    is_cancelled: Callable[[], bool]
-    leases: dict[int, Volumes] = field(default_factory=dict)
-    segments: dict[int, Segment] = field(default_factory=dict)
-
-    def segment(self, name: SegmentName) -> Segment:
-        segment = self.segments.get(name.slot)
-        if segment is None or segment.name != name:
-            segment = self.segments[name.slot] = Segment(name)
-        return segment
 
 
 class ActiveTask:
@@ -46,7 +23,7 @@ class ActiveTask:
     def __init__(self, task: Task, context: WorkerContext) -> None:
         self.task = task
         self._context = context
-        self._dataset = context.setup.dataset
+        self._dataset = context.config.dataset
         self._patients: list[Patient] = []
         self._slices: list[int] = self._dataset.index.slices[task.samples].tolist()
         self._reads: list[Read] = []
@@ -70,7 +47,7 @@ class ActiveTask:
             if self._result is None:
                 with self._context.user_code.guard():
                     self._result = (
-                        self._collate() if self._context.setup.collate_fn else self._stack()
+                        self._collate() if self._context.config.collate_fn else self._stack()
                     )
         except BaseException as error:
             self._fail(error)
@@ -93,7 +70,7 @@ class ActiveTask:
             for patient, index in zip(self._patients, self._slices, strict=True):
                 patient.advise(index)
         arrays: list[Any]
-        if not (dataset.transforms or context.setup.collate_fn):
+        if not (dataset.transforms or context.config.collate_fn):
             arrays = self._rows_of_batch()
         elif context.readers.in_background or dataset.recipe.context:
             arrays = list(map(Patient.blank_sample, self._patients, self._slices))
@@ -110,26 +87,26 @@ class ActiveTask:
         """With no user's code in between, slices are decoded straight into the batch."""
         patients = self._patients
         first = patients[0]
-        attributes = self._dataset.recipe.attributes
-        layout, form = collate.blank_form(first.signature, attributes)
+        values: dict[str, list[Any]] = {"patient": [one.id for one in patients]}
+        values["slice"] = self._slices
+        for name in self._dataset.recipe.attributes:
+            values[name] = [one.attributes[name] for one in patients]
+        layout, form = collate.blank_form(first.signature, tuple(values))
         for place, patient in enumerate(patients):
             if patient.signature != first.signature:
-                self._check(layout, collate.blank_form(patient.signature, attributes)[0], place)
-        size, columns = self._columns(layout)
-        values = {("patient",): [one.id for one in patients], ("slice",): self._slices}
-        for name in attributes:
-            values[name,] = [one.attributes[name] for one in patients]
-        self._result = collate.Stacked(size, form, dump_values(values))
+                self._check(layout, collate.blank_form(patient.signature, tuple(values))[0], place)
+        size, columns = self._context.columns(self.task, layout)
+        self._result = collate.stacked(size, form, {(key,): one for key, one in values.items()})
         named = [(name, columns[name,]) for name in first.fields]
         return [{name: column[row] for name, column in named} for row in self.task.rows]
 
     def _stack(self) -> collate.Stacked:
-        values: dict[collate.Path, list[Any]] = {}
+        values: dict[Path, list[Any]] = {}
         for place in range(len(self.task.rows)):
             its_layout, its_skeleton, leaves = collate.take_apart(self._sample(place))
             if place == 0:
                 layout, skeleton = its_layout, its_skeleton
-                size, columns = self._columns(layout)
+                size, columns = self._context.columns(self.task, layout)
             self._check(layout, its_layout, place)
             for path, leaf in leaves.items():
                 if path in columns:
@@ -137,14 +114,14 @@ class ActiveTask:
                 else:
                     values.setdefault(path, []).append(leaf)
         self._context.status[MAIN_THREAD] = IDLE
-        return collate.Stacked(size, dump_values((layout, skeleton)), dump_values(values))
+        return collate.stacked(size, dump_values((layout, skeleton)), values)
 
     def _collate(self) -> Packed | bytes:
         task, context = self.task, self._context
         if len(task.rows) < task.size:
             return dump_values(self._all_samples())
         batch = context.user_code.collate(task, self._all_samples)
-        return pack(batch, dump_result, context.segment(task.segment))
+        return pack(batch, dump_result, context.segment(task))
 
     def _all_samples(self) -> list[Any]:
         if self.task.uncollated is None:
@@ -177,20 +154,13 @@ class ActiveTask:
         return sample
 
     def _volume(self, place: int, name: str) -> Array:
-        if self.task.leases:
-            volumes = self._context.leases[self.task.leases[place]]
-        else:
-            volumes = self._context.patients.volumes(self._patients[place])
+        assert self.task.leases, "Without leases, UserCode does not call this."
+        volumes = self._context.leases[self.task.leases[place]]
         first, before = not volumes.arrays, volumes.bytes_read
         array = volumes.get(name)
         self._bytes_read += volumes.bytes_read - before
         self._volumes_loaded += first and not self._dataset.source.loads_volumes
         return array
-
-    def _columns(self, layout: collate.Layout) -> tuple[int, dict[collate.Path, Array]]:
-        placement = collate.place(layout, self.task.size)
-        memory = self._context.segment(self.task.segment).view(placement.size, grow=True)
-        return placement.size, placement.views(memory)
 
     def _check(self, layout: collate.Layout, other: collate.Layout, place: int) -> None:
         if other != layout:

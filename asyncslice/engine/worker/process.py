@@ -9,16 +9,42 @@ import socket
 import sys
 import threading
 import traceback
+import weakref
 from contextlib import suppress
 
-from asyncslice.engine import forks
-from asyncslice.engine.messages import Answer, Command, Frames, Setup, frame
+from asyncslice import forks
+from asyncslice.compat.processes import disown_children
+from asyncslice.engine.config import LoaderConfig
+from asyncslice.engine.messages import Answer, Command, Frames, frame
 from asyncslice.engine.packing import Packed
-from asyncslice.engine.pickling import load_setup
+from asyncslice.engine.pickling import load_config
 from asyncslice.engine.segments import Segment, SegmentName
 from asyncslice.engine.worker.serve import serve
 
+WORKER_NAME = "asyncslice-worker"
+# Every core has a worker already, so numerical libraries should not start a thread per core.
+THREAD_LIMITS = {
+    "OMP_NUM_THREADS": "openmp",
+    "OPENBLAS_NUM_THREADS": "openblas",
+    "MKL_NUM_THREADS": "mkl",
+}
 _PR_SET_PDEATHSIG = 1
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def close_in_children(*sockets: socket.socket) -> None:
+    """A forked child's copy of a socket would hide this process's death from the other end."""
+    _sockets.update(sockets)
+
+
+def _in_child() -> None:
+    for inherited in list(_sockets):
+        inherited.close()
+    disown_children(WORKER_NAME)
+
+
+forks.watch(in_child=_in_child)
 
 
 class _SocketChannel:
@@ -57,29 +83,30 @@ def main(
     line: socket.socket,
     lifeline: socket.socket,
     status: tuple[SegmentName, int],
-    setup: tuple[SegmentName, Packed],
+    config: tuple[SegmentName, Packed],
 ) -> None:
     """Serve the scheduler at the other end of `line`, and never outlive it."""
 
-    def get_setup() -> Setup:
+    def get_config() -> LoaderConfig:
         # The index and the catalog stay in shared pages, so a worker's own memory does not grow.
-        name, packed = setup
+        name, packed = config
         memory = Segment(name).private_view(packed.size)
-        unpacked: Setup = load_setup(packed.pickled, packed.buffers(memory))
+        unpacked: LoaderConfig = load_config(packed.pickled, packed.buffers(memory))
         return unpacked
 
     try:
         _leave_interrupts_to_parent()
         _die_with_parent(lifeline)
+        _limit_threads()
         for end in (line, lifeline):
             end.set_inheritable(False)
             end.setblocking(True)
-        forks.close_in_children(line, lifeline)
+        close_in_children(line, lifeline)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A worker is killed, with no flush.
         name, size = status
         slots = Segment(name).view(size)[:size].data.cast("q")
-        serve(get_setup, number, _SocketChannel(line), slots)
+        serve(get_config, number, _SocketChannel(line), slots)
     except BaseException:
         if not _is_readable(lifeline):
             traceback.print_exc()
@@ -91,6 +118,17 @@ def _leave_interrupts_to_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):  # It was blocked to cover the interpreter's start.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _limit_threads() -> None:
+    """With other start methods than loky, NumPy is loaded before the environment can be set."""
+    unset = [name for name in THREAD_LIMITS if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    if unset:
+        from threadpoolctl import ThreadpoolController
+
+        libraries = [THREAD_LIMITS[name] for name in unset]
+        ThreadpoolController().select(internal_api=libraries).limit(limits=1)
 
 
 def _die_with_parent(lifeline: socket.socket) -> None:

@@ -4,9 +4,9 @@ import heapq
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
 
-from asyncslice.dataset.reading import OpenPatients, Volumes
+from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import (
     IDLE,
@@ -18,12 +18,11 @@ from asyncslice.engine.messages import (
     Load,
     Loaded,
     Ready,
-    Setup,
     Task,
     describe,
 )
-from asyncslice.engine.worker.job import ActiveTask, WorkerContext
-from asyncslice.engine.worker.readers import Readers
+from asyncslice.engine.worker.context import WorkerContext
+from asyncslice.engine.worker.job import ActiveTask
 from asyncslice.engine.worker.user_code import UserCode
 
 
@@ -41,21 +40,21 @@ class Channel(Protocol):
 
 
 def serve(
-    get_setup: Callable[[], Setup], number: int, channel: Channel, status: memoryview
+    get_config: Callable[[], LoaderConfig], number: int, channel: Channel, status: memoryview
 ) -> None:
     """Work until the scheduler is gone."""
     try:
         try:
             doing = "starting a worker"
-            setup = get_setup()
-            user_code = UserCode(setup, number)
+            config = get_config()
+            user_code = UserCode(config, number)
             channel.send(Ready())
             doing = "calling worker_init_fn"
             user_code.initialise()
         except BaseException as error:
             _refuse_all(channel, Failure(error, doing))
         else:
-            _Worker(setup, user_code, channel, status).run()
+            _Worker(config, user_code, channel, status).run()
     except (EOFError, ConnectionError):
         return
 
@@ -74,17 +73,12 @@ def _refuse_all(channel: Channel, failure: Failure) -> None:
 
 class _Worker:
     def __init__(
-        self, setup: Setup, user_code: UserCode, channel: Channel, status: memoryview
+        self, config: LoaderConfig, user_code: UserCode, channel: Channel, status: memoryview
     ) -> None:
-        source = setup.dataset.source
-        readers = Readers(setup.threads, source.latency_bound, status)
-        patients = OpenPatients(source, setup.dataset.recipe)
-        self._context = WorkerContext(
-            setup, status, readers, user_code, patients, channel.is_cancelled
-        )
+        self._context = WorkerContext(config, status, user_code, channel.is_cancelled)
         self._channel = channel
         self._tasks: list[tuple[int, int, ActiveTask]] = []
-        self._loads: SimpleQueue[tuple[Load, dict[int, Volumes]] | None] = SimpleQueue()
+        self._loads: SimpleQueue[tuple[Load, dict[int, Any]] | None] = SimpleQueue()
 
     def run(self) -> None:
         threading.Thread(target=self._load_all, name="asyncslice-loader", daemon=True).start()
@@ -96,7 +90,7 @@ class _Worker:
                     self._channel.send(heapq.heappop(self._tasks)[2].finish())
         finally:
             self._loads.put(None)
-            self._context.readers.close()
+            self._context.close()
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, Task):
@@ -121,7 +115,7 @@ class _Worker:
             pass
 
     def _load_next(self) -> bool:
-        context, dataset = self._context, self._context.setup.dataset
+        context, dataset = self._context, self._context.config.dataset
         entry = self._loads.get()
         if entry is None:
             return False
@@ -130,8 +124,8 @@ class _Worker:
             return True
         context.status[LOADER_THREAD] = sample
         try:
-            leases[lease] = Volumes(context.patients.open_anew(dataset.index.patients.item(sample)))
-            answer = Loaded(lease, None, leases[lease].patient.held_bytes)
+            leases[lease], held_bytes = context.open_volumes(sample)
+            answer = Loaded(lease, None, held_bytes)
         except BaseException as error:
             answer = Loaded(
                 lease, Failure(error, f"loading {describe(dataset, sample, whole=True)}")

@@ -4,11 +4,11 @@ Its first request starts threads that all later ones depend on, time-outs includ
 has none of them, and obstore cannot start them again.
 """
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from asyncslice import forks
 from asyncslice.errors import UsageError
 
 _started = False
@@ -42,5 +42,4 @@ def _in_child() -> None:
     _lost = _started
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+forks.watch(_before_fork, in_child=_in_child)

@@ -1,0 +1,27 @@
+"""Starting and disowning processes of multiprocessing and loky."""
+
+import multiprocessing.process
+import signal
+from typing import Any
+
+
+def start_deaf_to_interrupts(child: Any) -> None:
+    """Ctrl-C reaches the whole process group; a child still starting would print a traceback."""
+    if hasattr(signal, "pthread_sigmask"):
+        from multiprocessing import resource_tracker
+
+        from loky.backend import resource_tracker as loky_tracker
+
+        # Starting these unblocks the signal again, so they come first.
+        resource_tracker.ensure_running()
+        if child._start_method == "loky":
+            loky_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    child.start()
+
+
+def disown_children(name: str) -> None:
+    """At its exit, the child of a bare os.fork would terminate its parent's daemon processes."""
+    children: set[multiprocessing.process.BaseProcess]
+    children = getattr(multiprocessing.process, "_children", set())
+    children -= {child for child in children if child.name.startswith(name)}
