@@ -33,7 +33,7 @@ def _run(name: str, commands: list[Callable[..., None]], arguments: Sequence[str
             # An id that the terminal cannot show must not end the run.
             stream.reconfigure(errors="backslashreplace")
     app = typer.Typer(
-        help="Convert NIfTI scans to a store of slices, and look into one.",
+        help="Convert medical scans to a store of slices, and look into one.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

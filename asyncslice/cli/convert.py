@@ -10,11 +10,11 @@ import typer
 from rich.filesize import decimal
 
 from asyncslice import conversion
-from asyncslice.cli.terminal import FAILED, counted, report
+from asyncslice.cli.terminal import FAILED, counted, echo, report
 from asyncslice.conversion import ConversionSummary
 from asyncslice.conversion.dask import dask_executor
 from asyncslice.discovery import FieldSource
-from asyncslice.errors import AsyncSliceWarning
+from asyncslice.errors import AsyncSliceWarning, printable
 
 _SKIPPED_SOME = 3
 _INTERRUPTED = 130
@@ -22,7 +22,8 @@ _INTERRUPTED = 130
 
 def convert(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A NIfTI file, a folder or a CSV manifest.")
+        str,
+        typer.Argument(metavar="SOURCE", help="A scan, a folder, a CSV manifest or a datalist."),
     ],
     store: Annotated[str, typer.Argument(metavar="STORE", help="The folder to write.")],
     plane: Annotated[
@@ -37,7 +38,9 @@ def convert(
     orient: Annotated[
         str, typer.Option(metavar="CODE", help="An axis code, or keep. Never resamples.")
     ] = "RAS",
-    compression: Annotated[str, typer.Option(metavar="CODEC", help="lz4, zstd or none.")] = "lz4",
+    compression: Annotated[
+        str, typer.Option(metavar="CODEC", help="lz4, delta (fastest to load), zstd or none.")
+    ] = "lz4",
     field: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,7 +53,8 @@ def convert(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="A field that is a label map, or none. May be repeated. The default is label.",
+            help="A field that is a label map, or none. May be repeated. By default, names "
+            "and content tell.",
         ),
     ] = None,
     nan: Annotated[
@@ -63,6 +67,34 @@ def convert(
             help="Pair a mask with its image by array index where its header is blank or wrong.",
         ),
     ] = False,
+    resample: Annotated[
+        bool, typer.Option("--resample", help="Put fields on other grids onto the first image's.")
+    ] = False,
+    allow_unlabelled: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unlabelled",
+            help="Keep patients that have no label map. Theirs holds the ignore value.",
+        ),
+    ] = False,
+    attributes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="A table whose columns are joined to the patients by id."
+        ),
+    ] = None,
+    frames: Annotated[
+        str | None,
+        typer.Option(metavar="patients", help="Make each time frame of a 4D scan a patient."),
+    ] = None,
+    series: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=TEXT",
+            help="The DICOM series for a field, by modality or description, such as pet=PT. May "
+            "be repeated. A dry run lists the series.",
+        ),
+    ] = None,
     workers: Annotated[
         int | None,
         typer.Option(
@@ -75,7 +107,7 @@ def convert(
         typer.Option(metavar="ADDRESS", help="Convert on this Dask scheduler's workers."),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the pairing and check headers; write nothing.")
+        bool, typer.Option("--dry-run", help="List files and series, check headers, write nothing.")
     ] = False,
     skip_errors: Annotated[
         bool, typer.Option("--skip-errors", help="Convert the other patients if some fail.")
@@ -84,7 +116,7 @@ def convert(
         bool, typer.Option("--overwrite", help="Convert everything anew, with these options.")
     ] = False,
 ) -> None:
-    """Convert NIfTI scans to a store, or bring a store up to date."""
+    """Convert scans to a store, or bring a store up to date."""
     try:
         with (
             dask_executor(dask) if dask and not dry_run else nullcontext() as executor,
@@ -101,6 +133,11 @@ def convert(
                 label=label or None,
                 nan=nan,
                 trust_voxel_order=trust_voxel_order,
+                resample=resample,
+                allow_unlabelled=allow_unlabelled,
+                attributes=attributes,
+                frames=frames,
+                series=series,
                 workers=workers,
                 executor=executor,
                 dry_run=dry_run,
@@ -125,7 +162,7 @@ def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
     for warning in summary.warnings:
         report("Warning", warning)
     for patient, problem in summary.failures.items():
-        report("Failed", f"{patient}: {problem}")
+        report("Failed", f"{printable(patient)}: {problem}")
     parts = [f"{len(summary.converted)} {'to convert' if dry_run else 'converted'}"]
     if summary.unchanged:
         parts.append(f"{len(summary.unchanged)} unchanged")
@@ -136,9 +173,9 @@ def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
         f"{counted(summary.slices, 'slice')}"
     )
     if dry_run:
-        typer.echo(f"Dry run, nothing written: {content}.")
+        echo(f"Dry run, nothing written: {content}.")
     else:
-        typer.echo(
+        echo(
             f"{summary.store}: {content}, {decimal(summary.store_bytes)} "
             f"({summary.ratio:.2f} times the source), in {summary.seconds:.1f} s."
         )
@@ -146,24 +183,26 @@ def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
 
 def _print_pairing(summary: ConversionSummary) -> None:
     cohort = summary.cohort
-    typer.echo(f"Layout: {cohort.layout}, in {cohort.root}")
+    echo(f"Layout: {cohort.layout}, in {cohort.root}")
     for name in cohort.fields:
         names = cohort.channel_names.get(name) or [
             f"{value} {text}" for value, text in cohort.class_names.get(name, {}).items()
         ]
         kind = "label map" if name in cohort.labels else "image"
-        typer.echo(f"Field {name}: {kind}" + (f" ({', '.join(names)})" if names else ""))
+        echo(f"Field {name}: {kind}" + (f" ({', '.join(names)})" if names else ""))
     width = max(map(len, cohort.fields))
     for case in cohort.cases:
         attributes = ", ".join(f"{key}={value!r}" for key, value in case.attributes.items())
-        typer.echo(f"{case.id}  {attributes}".rstrip())
-        for name, files in case.fields.items():
-            typer.echo(f"  {name:{width}}  {_listed(files, Path(cohort.root))}")
+        echo(f"{case.id}  {attributes}".rstrip())
+        for name in cohort.fields:
+            echo(f"  {name:{width}}  {_listed(case.fields.get(name), Path(cohort.root))}")
 
 
-def _listed(source: FieldSource, root: Path) -> str:
+def _listed(source: FieldSource | None, root: Path) -> str:
+    if source is None:
+        return "(unlabelled)"
     paths = [Path(file) for file in source.files]
     names = [str(path.relative_to(root) if path.is_relative_to(root) else path) for path in paths]
-    if len(source.classes) > 1:
-        return f"{len(names)} masks in {os.path.commonpath(names)}"
+    if source.classes and len(names) > 1:
+        return f"{len(names)} masks in {os.path.commonpath(names) or '.'}"
     return ", ".join(names)

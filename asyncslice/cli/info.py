@@ -12,12 +12,15 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, open_argument
-from asyncslice.store.catalog import Catalog
+from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
+from asyncslice.conversion.summary import abridged
+from asyncslice.errors import printable
+from asyncslice.store.catalog import Catalog, StoreSettings
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
 
 _LISTED_ROWS = 20
+_LISTED_ABSENT = 3
 
 
 def info(
@@ -43,10 +46,12 @@ def describe(store: Store) -> dict[str, Any]:
     patients = [_describe_patient(record) for record in records]
     return {
         "store": store.storage.location,
+        "version": catalog.version,
         "source": settings.conversion.get("source"),
         "orient": settings.conversion.get("options", {}).get("orient"),
         "compression": settings.compression,
         "bytes": sum(patient["bytes"] for patient in patients),
+        "unit": "mm",
         "planes": settings.planes,
         "slices": {plane: int(catalog.shapes[plane][:, 0].sum()) for plane in settings.planes},
         "fields": {
@@ -54,6 +59,8 @@ def describe(store: Store) -> dict[str, Any]:
                 "label": name in settings.labels,
                 "channels": len(records[0].fields[name].statistics),
                 "channel_names": settings.channel_names.get(name, []),
+                "ignore_value": settings.ignore_values.get(name),
+                "one_hot": name in settings.one_hot,
                 "dtypes": sorted({record.fields[name].dtype for record in records}),
                 "range": catalog.ranges[name],
                 "nonfinite": sum(
@@ -77,6 +84,8 @@ def _describe_patient(record: PatientRecord) -> dict[str, Any]:
         "affine": record.geometry.affine,
         "bytes": sum(shard.size for shard in record.shards),
         "attributes": record.attributes,
+        "labelled": record.labelled,
+        "annotated": {name: record.annotated.get(name) for name in record.labels},
         "statistics": {
             name: [asdict(channel) for channel in field.statistics]
             for name, field in record.fields.items()
@@ -87,7 +96,7 @@ def _describe_patient(record: PatientRecord) -> dict[str, Any]:
 def _describe_classes(
     catalog: Catalog, records: list[PatientRecord], field: str
 ) -> list[dict[str, Any]]:
-    names = catalog.settings.class_names.get(field, {})
+    names = _class_names(catalog.settings, field)
     totals: dict[str, Counter[int]] = {key: Counter() for key in ("patients", "slices", "voxels")}
     for record in records:
         counts = catalog.class_counts(record, field, catalog.settings.planes[0])
@@ -96,60 +105,95 @@ def _describe_classes(
         for key, weights in ("slices", None), ("voxels", counts.voxels):
             sums = np.bincount(places, weights).astype(np.int64)
             totals[key].update(dict(zip(counts.present, sums.tolist(), strict=True)))
+    whole = sum(field not in record.annotated for record in records)
+    masks = Counter(value for record in records for value in record.annotated.get(field, ()))
     # A class that is named but never occurs is worth seeing.
-    values = sorted((totals["patients"].keys() | map(int, names)) - {0})
+    values = (totals["patients"].keys() | names.keys()) - {
+        0,
+        catalog.settings.ignore_values.get(field),
+    }
     return [
-        {"value": value, "name": names.get(str(value))}
+        {"value": value, "name": names.get(value), "annotated": whole + masks[value]}
         | {key: totals[key][value] for key in totals}
-        for value in values
+        for value in sorted(values)
     ]
+
+
+def _class_names(settings: StoreSettings, field: str) -> dict[int, str]:
+    if field in settings.one_hot and field in settings.channel_names:
+        channels = enumerate(settings.channel_names[field])
+        return dict(
+            enumerate((text for one, text in channels if one != settings.one_hot[field]), 1)
+        )
+    return {int(value): text for value, text in settings.class_names.get(field, {}).items()}
 
 
 def _print(store: dict[str, Any], limit: int | None) -> None:
     patients = store["patients"]
     slices = ", ".join(counted(count, f"{plane} slice") for plane, count in store["slices"].items())
-    typer.echo(f"{store['store']}: {counted(len(patients), 'patient')}, {slices}")
-    typer.echo(f"Size     {decimal(store['bytes'])} ({store['compression']})")
-    typer.echo(f"Source   {store['source']}")
-    typer.echo(f"Shape    {_extent([p['shape'] for p in patients])} (orient {store['orient']})")
-    typer.echo(f"Spacing  {_extent([p['spacing'] for p in patients])}")
+    echo(f"{store['store']}: {counted(len(patients), 'patient')}, {slices}")
+    echo(f"Size     {decimal(store['bytes'])} ({store['compression']}, format {store['version']})")
+    echo(f"Source   {store['source']}")
+    echo(f"Shape    {_extent([p['shape'] for p in patients])} (orient {store['orient']})")
+    echo(f"Spacing  {_extent([p['spacing'] for p in patients])} mm")
+    if store["classes"] and (unlabelled := [p["id"] for p in patients if not p["labelled"]]):
+        listed = abridged(unlabelled, limit or len(unlabelled))
+        echo(f"Labels   none for {counted(len(unlabelled), 'patient')}: {listed}")
     fields = [
         [
             name,
-            "label map" if field["label"] else "image",
+            "one-hot labels" if field["one_hot"] else "label map" if field["label"] else "image",
             ", ".join(field["channel_names"]) or field["channels"],
             ", ".join(field["dtypes"]),
             "{:.6g} to {:.6g}".format(*field["range"])
-            + (f", {field['nonfinite']:,} not finite" if field["nonfinite"] else ""),
+            + (f", {field['nonfinite']:,} not finite" if field["nonfinite"] else "")
+            + ("" if field["ignore_value"] is None else f", ignore value {field['ignore_value']}"),
         ]
         for name, field in store["fields"].items()
     ]
     _print_table(["field", "kind", "channels", "stored as", "values"], fields, None)
+    counts = ["annotated", "patients", "slices", "voxels"]
     for name, classes in store["classes"].items():
-        rows = [
-            [row["value"], row["name"] or "", row["patients"], row["slices"], row["voxels"]]
-            for row in classes
-        ]
-        _print_table([f"{name} class", "name", "patients", "slices", "voxels"], rows, limit)
+        rows = [[row["value"], row["name"] or "", *map(row.get, counts)] for row in classes]
+        _print_table([f"{name} class", "name", *counts], rows, limit)
+    columns = ["patient", "shape", "spacing (mm)", "size"]
     rows = [
         [p["id"], _extent([p["shape"]]), _extent([p["spacing"]]), decimal(p["bytes"])]
         for p in patients
     ]
-    _print_table(["patient", "shape", "spacing", "size"], rows, limit)
+    for name, classes in store["classes"].items():
+        cells = [_not_annotated(p["annotated"][name], classes, limit) for p in patients]
+        if any(cells):
+            columns.append(f"not annotated in {name}")
+            rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+    _print_table(columns, rows, limit)
+
+
+def _not_annotated(
+    annotated: tuple[int, ...] | None, classes: list[dict[str, Any]], limit: int | None
+) -> str:
+    if not annotated:
+        return "" if annotated is None else "everything"
+    absent = [row["name"] or str(row["value"]) for row in classes if row["value"] not in annotated]
+    return abridged(absent, _LISTED_ABSENT if limit else len(absent))
 
 
 def _print_table(columns: list[str], rows: list[list[Any]], limit: int | None) -> None:
     table = Table(box=None, pad_edge=False)
     for number, column in enumerate(columns):
         numeric = number and all(isinstance(row[number], int) for row in rows)
-        table.add_column(Text(column), justify="right" if numeric else "left", overflow="fold")
+        table.add_column(
+            Text(printable(column)), justify="right" if numeric else "left", overflow="fold"
+        )
     for row in rows[:limit]:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else cell) for cell in row))
+        table.add_row(
+            *(Text(f"{cell:,}" if isinstance(cell, int) else printable(cell)) for cell in row)
+        )
     console = Console()
     console.line()
     console.print(table)
     if limit is not None and len(rows) > limit:
-        typer.echo(f"... and {len(rows) - limit:,} more (--all lists them)")
+        echo(f"... and {len(rows) - limit:,} more (--all lists them)")
 
 
 def _extent(rows: list[tuple[float, ...]]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from asyncslice.errors import UsageError
+from asyncslice.errors import UsageError, printable
 from asyncslice.store.store import Store, locate, open_store
 
 FAILED = 1
@@ -30,10 +30,15 @@ def open_argument(location: str, storage_options: Sequence[str] | None) -> Store
     return open_store(locate(location, options or None))
 
 
+def echo(line: str) -> None:
+    """Print a line of results. Ids, class names and paths in it cannot act on the terminal."""
+    typer.echo(printable(line))
+
+
 def report(kind: str, message: str) -> None:
     """Print a note, warning or error. Lines are never wrapped, so paths and commands copy whole."""
     prefix = typer.style(f"{kind}:", fg=_COLOURS.get(kind), bold=True)
-    typer.echo(f"{prefix} {message}", err=kind in _COLOURS)
+    typer.echo(f"{prefix} {printable(message, lines=True)}", err=kind in _COLOURS)
 
 
 def counted(number: int, noun: str) -> str:

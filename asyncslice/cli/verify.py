@@ -10,6 +10,7 @@ from asyncslice.cli.terminal import (
     StorageOptions,
     StoreArgument,
     counted,
+    echo,
     open_argument,
     report,
 )
@@ -58,7 +59,7 @@ def verify(
         )
     if problems:
         raise typer.Exit(FAILED)
-    typer.echo(
+    echo(
         f"{opened.storage.location} is sound: {counted(len(opened.catalog), 'patient')}, "
         f"{counted(result.chunks, 'chunk')}{', all equal to the source' if source else ''}."
     )

@@ -1,4 +1,4 @@
-"""Converting NIfTI datasets to stores, and checking the result."""
+"""Converting datasets to stores, and checking the result."""
 
 from asyncslice.conversion.converter import convert
 from asyncslice.conversion.summary import ConversionSummary

@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from asyncslice.conversion.execution import choose_workers, thread_pool
-from asyncslice.conversion.options import Options
+from asyncslice.conversion.options import Options, Series
 from asyncslice.conversion.run import Run
 from asyncslice.conversion.summary import ConversionSummary
-from asyncslice.discovery import FieldPatterns, discover
+from asyncslice.discovery import FieldPatterns
 from asyncslice.discovery.cases import failure_error
 from asyncslice.discovery.discover import absolute
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
@@ -31,6 +31,11 @@ def convert(
     label: str | Sequence[str] | None = None,
     nan: float | None = None,
     trust_voxel_order: bool = False,
+    resample: bool = False,
+    allow_unlabelled: bool = False,
+    attributes: str | os.PathLike[str] | None = None,
+    frames: str | None = None,
+    series: Series | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     dry_run: bool = False,
@@ -38,24 +43,31 @@ def convert(
     overwrite: bool = False,
     progress: bool = False,
 ) -> ConversionSummary:
-    """Convert NIfTI scans to a store, or bring a store up to date with them.
+    """Convert scans to a store, or bring a store up to date with them.
 
     Example:
         >>> convert("Task09_Spleen", "spleen.zarr", plane=["axial", "coronal"]).patients
         41
 
     Args:
-        source: A NIfTI file, a folder or a CSV manifest.
+        source: A scan, a folder of scans or DICOM series, a CSV manifest or a MONAI datalist.
         store: The folder to write: new, empty, or a store.
         plane: One or more of "axial", "coronal", "sagittal" and "native"; the first is the default.
         orient: An axis code, or "keep". Voxels are flipped and permuted, never resampled.
-        compression: "lz4", "zstd" or "none".
+        compression: "lz4", "delta", "zstd" or "none". "delta" loads fastest, but other Zarr
+            tools read it only where asyncslice is installed.
         field: Patterns in place of the detected layout, such as `{"image": "{patient}/ct.nii.gz"}`
             or `["image={patient}/ct.nii.gz"]`. Several for one name are its channels.
-        label: The fields that are label maps, or "none". By default, the field `label`.
+        label: The fields that are label maps, or "none". By default their names and content tell.
         nan: The value that replaces NaN and infinity. By default images keep them.
         trust_voxel_order: Pair a file with its image by array index where its header does not
             place it on the image's grid.
+        resample: Put fields that lie on other grids onto the first image's.
+        allow_unlabelled: Keep the patients that have no label map. Theirs holds the ignore value.
+        attributes: A table whose columns are joined to the patients by id.
+        frames: "patients" makes each time frame of a 4D scan a patient.
+        series: Which DICOM series to take, by modality or description, and as which fields:
+            `{"ct": "CT", "pet": "PT"}` or `["ct=CT", "pet=PT"]`.
         workers: How many patients to convert at once, on threads. By default one per core, and
             never more than fit in memory. 0 and 1 convert in the calling thread.
         executor: Convert on this executor instead. Its workers must see the same paths.
@@ -70,7 +82,20 @@ def convert(
             were finished are kept, and the same call converts the rest.
     """
     started = time.perf_counter()
-    options = Options.parse(plane, orient, compression, field, label, nan, trust_voxel_order)
+    options = Options.parse(
+        plane=plane,
+        orient=orient,
+        compression=compression,
+        field=field,
+        label=label,
+        nan=nan,
+        trust_voxel_order=trust_voxel_order,
+        resample=resample,
+        allow_unlabelled=allow_unlabelled,
+        attributes=attributes,
+        frames=frames,
+        series=series,
+    )
     if workers is not None and (executor is not None or workers < 0):
         raise UsageError(f"workers is 0 or more, and excludes an executor; got {workers}.")
     source, store = _local_paths(source, store)
@@ -78,10 +103,9 @@ def convert(
     try:
         # The folder closes first. That ends the running jobs early, which the pool waits for.
         with ExitStack() as pool, StoreFolder(store) as folder:
-            cohort = discover(source, field=options.field, label=options.label, skip_errors=True)
-            if folder.read_conversion() is not None and not dry_run:
+            if folder.is_store() and not dry_run:
                 folder.lock()
-            run = Run(source, cohort, options, folder, overwrite)
+            run = Run(source, options, folder, overwrite)
             if not dry_run:
                 run.check_failures(skip_errors)
                 if not delegated:
@@ -108,10 +132,21 @@ def _local_paths(
                 f"The converter works on local paths, not on a {location.partition(':')[0]} URL. "
                 "Convert to a local folder, then upload that folder."
             )
+    for role, path in ("source", source), ("store", store):
+        _refuse_broken_links(Path(os.path.expanduser(path)), role)  # noqa: PTH111
     source, store = absolute(source), absolute(store)
     if source.resolve().is_relative_to(store.resolve()):
         raise ConversionError(f"The source {source} lies within the store. Choose another STORE.")
     return source, store
+
+
+def _refuse_broken_links(path: Path, role: str) -> None:
+    for part in (path, *path.parents):
+        if os.path.islink(part) and not os.path.exists(part):  # noqa: PTH110, PTH114
+            raise ConversionError(
+                f"The {role} {path} cannot be reached: {part} is a link to {part.readlink()}, "
+                "which is missing or leads in a loop. Correct the link, or mount its disk."
+            )
 
 
 def _cannot_write(store: Path, error: OSError, delegated: bool) -> ConversionError:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asyncslice.alignment import background_channel
 from asyncslice.errors import ConversionError
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import value_counts
@@ -22,7 +23,17 @@ def describe_labels(
     if not may_be_one_hot(record, len(voxels)):
         return record
     channels = {plane: _count_channels(stack) for plane, stack in stacks.items()}
-    return LabelRecord(record.values, channels, _background_channel(voxels))
+    return LabelRecord(record.values, channels, background_channel(voxels))
+
+
+def describe_unlabelled(voxels: Array, geometry: Geometry, planes: Sequence[str]) -> LabelRecord:
+    """The counts of a map that holds one value throughout."""
+    counts = {}
+    for plane in planes:
+        depth = geometry.stack_shape(plane)[0]
+        values, sizes = np.full(depth, voxels.flat[0]), np.full(depth, voxels.size // depth)
+        counts[plane] = ClassCounts.from_entries(np.arange(depth), values, sizes, depth)
+    return LabelRecord(counts)
 
 
 def may_be_one_hot(record: LabelRecord, channels: int) -> bool:
@@ -59,13 +70,3 @@ def _count_channels(stack: Array) -> ClassCounts:
     table = np.array([[*map(np.count_nonzero, pixels)] for pixels in iter_slices(stack)])
     slices, channels = table.nonzero()
     return ClassCounts.from_entries(slices, channels + 1, table[slices, channels], len(table))
-
-
-def _background_channel(voxels: Array) -> int | None:
-    """The channel that holds most of the corners, if it is set exactly where no other is."""
-    corners = voxels[np.ix_(range(len(voxels)), [0, -1], [0, -1], [0, -1])]
-    channel = int(np.count_nonzero(corners, axis=(1, 2, 3)).argmax())
-    for pixels in iter_slices(voxels):
-        if ((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(0)).any():
-            return None
-    return channel

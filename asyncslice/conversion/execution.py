@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from asyncslice.conversion.patient import Converted, convert_patient
+from asyncslice.conversion.patient import Converted
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
 
@@ -60,17 +60,17 @@ def available_memory() -> int:
 
 
 def run_jobs(
-    jobs: list[Job], staging: Path, executor: Executor | None
+    work: Callable[[Job], Converted], jobs: list[Job], executor: Executor | None
 ) -> Generator[Outcome, None, None]:
     """Yield each job's outcome as it ends. Closing the generator cancels those yet to start."""
     if executor is None:
         for job in jobs:
-            yield job, _outcome(partial(convert_patient, job, staging))
+            yield job, _outcome(partial(work, job))
         return
     futures = {}
     try:
         for job in jobs:
-            futures[executor.submit(convert_patient, job, staging)] = job
+            futures[executor.submit(work, job)] = job
         for future in as_completed(futures):
             yield futures[future], _outcome(future.result)
     except (BrokenExecutor, CancelledError) as error:

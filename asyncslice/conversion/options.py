@@ -1,22 +1,31 @@
 """The options that decide what a store holds, and whether a rerun may change them."""
 
+import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from asyncslice.alignment import ReadOptions
 from asyncslice.discovery import FieldPatterns
-from asyncslice.discovery.discover import parse_labels
+from asyncslice.discovery.discover import absolute, parse_labels
 from asyncslice.discovery.patterns import parse_patterns
 from asyncslice.errors import ConversionError, UsageError
 from asyncslice.store.codec import COMPRESSIONS
+from asyncslice.store.encoding import from_json
+
+Series = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+_PER_PATIENT = ("planes", "orient", "compression", "nan", "trust_voxel_order", "resample")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The converter's arguments, in one spelling and as plain JSON values."""
+    """The converter's arguments, in one spelling and as plain JSON values.
+
+    Those with a default came after format version 1. A store does not mention one that is at its
+    default, so adding an option changes no store.
+    """
 
     planes: list[str]
     orient: str
@@ -25,10 +34,16 @@ class Options:
     label: list[str] | None
     nan: float | None
     trust_voxel_order: bool
+    resample: bool = False
+    allow_unlabelled: bool = False
+    attributes: str | None = None
+    frames: str | None = None
+    series: list[str] | None = None
 
     @classmethod
     def parse(
         cls,
+        *,
         plane: str | Sequence[str],
         orient: str,
         compression: str,
@@ -36,17 +51,26 @@ class Options:
         label: str | Sequence[str] | None,
         nan: float | None,
         trust_voxel_order: bool,
+        resample: bool,
+        allow_unlabelled: bool,
+        attributes: str | os.PathLike[str] | None,
+        frames: str | None,
+        series: Series | None,
     ) -> Self:
         """Check what a user passed."""
-        planes = [plane] if isinstance(plane, str) else plane
         options = cls(
-            planes=list(dict.fromkeys(name.lower() for name in planes)),
+            planes=list(dict.fromkeys(name.lower() for name in _listed(plane))),
             orient="keep" if orient.lower() == "keep" else orient.upper(),
             compression=compression.lower(),
             field=[str(pattern) for pattern in parse_patterns(field)],
             label=parse_labels(label),
             nan=None if nan is None else float(nan),
             trust_voxel_order=bool(trust_voxel_order),
+            resample=bool(resample),
+            allow_unlabelled=bool(allow_unlabelled),
+            attributes=None if attributes is None else str(absolute(attributes)),
+            frames=frames,
+            series=_parse_series(series) if series else None,
         )
         if options.compression not in COMPRESSIONS:
             raise UsageError(
@@ -55,14 +79,40 @@ class Options:
         options.reading()
         return options
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_json`."""
+        return from_json(cls, values)
+
+    def to_json(self) -> dict[str, Any]:
+        """What a store keeps."""
+        defaults = {entry.name: entry.default for entry in fields(self)}
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+    @property
+    def version(self) -> int:
+        """The oldest format version whose converter knows all of these options."""
+        newer = (entry for entry in fields(self) if entry.default is not MISSING)
+        used = any(getattr(self, entry.name) != entry.default for entry in newer)
+        return 2 if used or self.compression == "delta" else 1
+
     def reading(self) -> ReadOptions:
-        """The part that concerns the NIfTI files."""
-        return ReadOptions(tuple(self.planes), self.orient, self.nan, self.trust_voxel_order)
+        """The part that decides which voxels the files yield."""
+        return ReadOptions(
+            tuple(self.planes), self.orient, self.nan, self.trust_voxel_order, self.resample
+        )
 
     def per_patient(self) -> dict[str, Any]:
-        """What must be unchanged for a patient's folder to be kept, beside its source files."""
-        values = {**asdict(self), "planes": [self.planes[0], *sorted(self.planes[1:])]}
-        return {name: value for name, value in values.items() if name not in ("field", "label")}
+        """The part that decides what a patient's folder holds, beside its source files."""
+        values = {**self.to_json(), "planes": [self.planes[0], *sorted(self.planes[1:])]}
+        return {name: value for name, value in values.items() if name in _PER_PATIENT}
+
+    def keeps(self, made_with: Mapping[str, Any]) -> bool:
+        """Whether a patient made with those `per_patient` options would come out the same."""
+        # Resampling touches only files that are refused without it, or paired by voxel order.
+        plain = self if self.trust_voxel_order else replace(self, resample=False)
+        known = {name: value for name, value in made_with.items() if name in _PER_PATIENT}
+        return known in (self.per_patient(), plain.per_patient())
 
     def arguments(self) -> list[str]:
         """The command-line arguments that give these options, without the planes."""
@@ -71,39 +121,58 @@ class Options:
             arguments += ["--orient", self.orient]
         if self.compression != "lz4":
             arguments += ["--compression", self.compression]
-        for pattern in self.field:
-            arguments += ["--field", pattern]
+        arguments += _repeated("--field", self.field)
         if self.label is not None:
-            for name in self.label or ["none"]:
-                arguments += ["--label", name]
+            arguments += _repeated("--label", self.label or ["none"])
         if self.nan is not None:
             arguments += [f"--nan={self.nan!r}"]
-        if self.trust_voxel_order:
-            arguments += ["--trust-voxel-order"]
+        for name in ("trust_voxel_order", "resample", "allow_unlabelled"):
+            arguments += ["--" + name.replace("_", "-")] * getattr(self, name)
+        for name in ("attributes", "frames", "series"):
+            arguments += _repeated(f"--{name}", _listed(getattr(self, name) or []))
         return arguments
 
     def check_continues(self, stored: Self, store: Path) -> None:
-        """Refuse any change but further planes."""
+        """Refuse any change but further planes, another table and flags that admit more."""
         same_planes = self.planes[0] == stored.planes[0] and set(stored.planes) <= set(self.planes)
-        if same_planes and self._without_planes() == stored._without_planes():
+        allowed = replace(
+            stored,
+            planes=self.planes,
+            label=self.label if self._labels() == stored._labels() else stored.label,
+            resample=stored.resample or self.resample,
+            allow_unlabelled=stored.allow_unlabelled or self.allow_unlabelled,
+            attributes=self.attributes,
+        )
+        if same_planes and self == allowed:
             return
-        remedy = "Pass --overwrite to convert everything anew, or choose another STORE."
+        remedy = (
+            "Repeat the stored options, pass --overwrite to convert everything anew, or choose "
+            "another STORE."
+        )
         if not same_planes:
-            planes = _plane_arguments(list(dict.fromkeys(stored.planes + self.planes)))
+            planes = _repeated("--plane", list(dict.fromkeys(stored.planes + self.planes)))
             remedy += f" To keep the stored planes and add to them, pass {shlex.join(planes)}."
         raise ConversionError(
             f"{store} was converted with other options.\n"
-            f"  stored: {shlex.join(_plane_arguments(stored.planes) + stored.arguments())}\n"
-            f"  now:    {shlex.join(_plane_arguments(self.planes) + self.arguments())}\n{remedy}"
+            f"  stored: {stored._command()}\n  now:    {self._command()}\n{remedy}"
         )
 
-    def _without_planes(self) -> dict[str, Any]:
-        return {
-            **asdict(self),
-            "planes": None,
-            "label": ["label"] if self.label is None else self.label,
-        }
+    def _labels(self) -> list[str]:
+        return ["label"] if self.label is None else self.label
+
+    def _command(self) -> str:
+        return shlex.join(_repeated("--plane", self.planes) + self.arguments())
 
 
-def _plane_arguments(planes: list[str]) -> list[str]:
-    return [word for plane in planes for word in ("--plane", plane)]
+def _parse_series(series: Series) -> list[str]:
+    if isinstance(series, Mapping):
+        return [f"{name}={text}" for name, texts in series.items() for text in _listed(texts)]
+    return _listed(series)
+
+
+def _listed(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _repeated(flag: str, values: list[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]

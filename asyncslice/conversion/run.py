@@ -1,24 +1,29 @@
-"""One run of the converter, from a plan to a whole store."""
+"""One run of the converter, from a source to a whole store."""
 
 import time
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncslice.conversion import labels, reruns
+from asyncslice.conversion.cohort import find_cohort
 from asyncslice.conversion.execution import run_jobs
 from asyncslice.conversion.fingerprint import source_bytes
 from asyncslice.conversion.options import Options
-from asyncslice.conversion.planning import Plan, make_plan
+from asyncslice.conversion.patient import Converted, Target, convert_patient
+from asyncslice.conversion.planning import Job, make_plan
 from asyncslice.conversion.progress import progress_bar
 from asyncslice.conversion.summary import ConversionSummary, abridged, group_warnings
-from asyncslice.discovery import Cohort
 from asyncslice.discovery.cases import failure_error
 from asyncslice.errors import ConversionError
 from asyncslice.store.catalog import StoreSettings, encode_catalog
 from asyncslice.store.folder import StoreFolder
+from asyncslice.store.receipt import meanings
 from asyncslice.store.records import PatientRecord
+from asyncslice.store.recovery import Existing, read_existing
 
 SKIP_ERRORS = (
     "Correct the files and run the same command again, or pass --skip-errors to convert the rest."
@@ -26,27 +31,32 @@ SKIP_ERRORS = (
 
 
 class Run:
-    """Brings a store up to date with a cohort. Making one only reads."""
+    """Brings a store up to date with a source. Making one only reads."""
 
     def __init__(
-        self, source: Path, cohort: Cohort, options: Options, folder: StoreFolder, overwrite: bool
+        self, source: Path, options: Options, folder: StoreFolder, overwrite: bool
     ) -> None:
         self._source = source
-        self._cohort = cohort
         self._options = options
         self._folder = folder
         self._overwrite = overwrite
-        self._stored = folder.read_conversion()
-        in_use = self._stored is not None and not overwrite and folder.has_patients()
-        if self._stored and in_use:
-            options.check_continues(Options(**self._stored["options"]), folder.root)
-        self.plan: Plan = make_plan(cohort, options, folder.root, overwrite)
-        if self._stored and in_use:
-            self._check_source(self._stored["source"])
-            self._check_fields()
-        self.notes = list(cohort.notes)
+        self._was_store = folder.is_store()
+        existing = read_existing(folder.root) if self._was_store and not overwrite else None
+        known = existing.settings if existing else None
+        if existing:
+            reruns.check_options(existing, options, folder.root)
+        self._cohort = find_cohort(source, options, known)
+        self.plan = make_plan(self._cohort, options, folder.root, known)
+        self.notes = list(self._cohort.notes)
+        self._warnings = list(self._cohort.warnings)
+        if existing:
+            reruns.check_source(existing, self.plan, source, folder.root)
+            reruns.check_meanings(existing, self.plan, self._cohort, folder.root)
+            self._warn_of_losses(existing)
+        self._channels = (existing.channels if existing else {}) | self.plan.channels
+        self._settings = self._first_settings(known)
         self._converted: list[PatientRecord] = []
-        self._warnings = {job.case.id: dict(job.info.warnings) for job in self.plan.jobs}
+        self._marked: dict[str, Any] | None = None
 
     def check_failures(self, skip_errors: bool) -> None:
         """Raise if a patient has failed and may not be skipped, or if none is left."""
@@ -59,27 +69,28 @@ class Run:
         """Convert the planned patients, then publish the catalog."""
         folder = self._folder
         folder.lock()
-        if self._stored is None:
-            if folder.read_conversion() is not None:
+        if not self._was_store:
+            if folder.is_store():
                 raise folder.busy()
-            folder.mark(self._conversion())
-        with (
-            progress_bar("Converting", len(self.plan.jobs), progress) as advance,
-            closing(run_jobs(self.plan.jobs, folder.staging, executor)) as outcomes,
-        ):
-            for job, outcome in outcomes:
-                if isinstance(outcome, ConversionError):
-                    self.plan.failures[job.case.id] = str(outcome)
-                    del self._warnings[job.case.id]
-                    self.check_failures(skip_errors)
-                else:
-                    # Only now, so that a run that achieves nothing leaves a whole store whole.
-                    folder.withdraw_catalog()
-                    folder.mark(self._conversion())
-                    folder.install(outcome.staged)
-                    self._converted.append(outcome.record)
-                    self._warnings[job.case.id] |= outcome.warnings
-                advance()
+            self._mark()
+        with progress_bar("Converting", len(self.plan.jobs), progress) as advance:
+
+            def convert_all(jobs: list[Job]) -> None:
+                target = Target(folder.staging, self._settings, self._channels)
+                work = partial(convert_patient, target=target)
+                with closing(run_jobs(work, jobs, executor)) as outcomes:
+                    for job, outcome in outcomes:
+                        if not self._install(job, outcome):
+                            self.check_failures(skip_errors)
+                        advance()
+
+            # Missing label maps are filled with a value that the others must be seen not to use.
+            fields = {*self._cohort.fields}
+            unlabelled = [job for job in self.plan.jobs if job.case.fields.keys() < fields]
+            convert_all([job for job in self.plan.jobs if job.case.fields.keys() == fields])
+            if self._options.allow_unlabelled:
+                self._choose_ignore_values(unlabelled)
+            convert_all(unlabelled)
         self._publish()
 
     def summary(self, started: float) -> ConversionSummary:
@@ -88,80 +99,121 @@ class Run:
         unchanged = self.plan.unchanged
         grids = [job.info.geometry for job in jobs] + [record.geometry for record in unchanged]
         sources = [job.sources for job in jobs] + [record.sources for record in unchanged]
-        written = self._converted + unchanged if len(self._converted) == len(jobs) else []
+        written = self._records() if len(self._converted) == len(jobs) else []
+        doubts = {job.case.id: self.plan.warnings[job.case.id] for job in jobs}
         return ConversionSummary(
             store=self._folder.root,
             cohort=self._cohort,
             converted=[job.case.id for job in jobs],
             unchanged=[record.id for record in unchanged],
             failures=dict(sorted(self.plan.failures.items())),
-            warnings=group_warnings(self._warnings),
+            warnings=self._warnings + group_warnings(doubts),
             notes=self.notes,
             slices=sum(grid.stack_shape(self._options.planes[0])[0] for grid in grids),
-            source_bytes=sum(map(source_bytes, sources)),
+            source_bytes=source_bytes(sources),
             store_bytes=sum(shard.size for record in written for shard in record.shards),
             seconds=time.perf_counter() - started,
         )
 
-    def _check_source(self, stored: str) -> None:
-        """A source may move, but another dataset must not replace a store's patients unasked."""
-        if stored != str(self._source) and not self.plan.recognised:
-            raise ConversionError(
-                f"{self._folder.root} was converted from {stored}, and has none of the files of "
-                f"{self._source}. Pass --overwrite to replace it, or choose another STORE."
+    def _records(self) -> list[PatientRecord]:
+        return sorted(self.plan.unchanged + self._converted, key=lambda record: record.id)
+
+    def _warn_of_losses(self, existing: Existing) -> None:
+        present = {case.id for case in self._cohort.cases} | self.plan.failures.keys()
+        before = existing.patients or self._folder.patients()
+        if gone := [patient for patient in before if patient not in present]:
+            self._warnings.append(
+                f"Gone from the source, and so dropped from the store: {abridged(gone)}."
+            )
+        table = existing.settings.conversion.get("options", {}).get("attributes")
+        if table and not self._options.attributes:
+            self._warnings.append(
+                f"The attributes from {table} are dropped. To keep them, pass --attributes again."
             )
 
-    def _check_fields(self) -> None:
-        """A folder of labels that has moved away must not take the store's labels with it."""
-        for name in self._folder.published_fields():
-            if name not in self._cohort.fields:
-                raise ConversionError(
-                    f"{self._folder.root} has the field {name!r}, but {self._source} no longer "
-                    "does. Restore its files, or pass --overwrite to convert without it."
-                )
-
-    def _publish(self) -> None:
-        attributes = {case.id: case.attributes for case in self._cohort.cases}
-        records = [
-            replace(record, attributes=attributes[record.id])
-            for record in self.plan.unchanged + self._converted
-        ]
-        listed = {record.folder for record in records}
-        unlisted = self._folder.patient_folders(excluding=listed)
-        if self._overwrite:
-            for name in unlisted:
-                self._folder.remove(name)
-        elif unlisted:
-            self.notes.append(
-                f"Failed or gone from the source, so not in the catalog: {abridged(unlisted)}. "
-                "Their folders are kept; delete them to free the space."
-            )
-        self._folder.mark(self._conversion())
-        self._folder.publish_catalog(encode_catalog(self._settings(records[0]), records))
-
-    def _settings(self, example: PatientRecord) -> StoreSettings:
-        channel_names = {}
-        for name, names in self._cohort.channel_names.items():
-            if len(names) == (channels := len(example.fields[name].statistics)):
+    def _first_settings(self, known: StoreSettings | None) -> StoreSettings:
+        """All that can be told before any voxel is read."""
+        cohort = self._cohort
+        channel_names = dict(known.channel_names) if known else {}
+        for name, names in cohort.channel_names.items():
+            if len(names) == (channels := self._channels.get(name, len(names))):
                 channel_names[name] = names
             else:
-                self.notes.append(
+                self._warnings.append(
                     f"The source names {len(names)} channels of {name!r}, but the scans have "
                     f"{channels}. The names are left out."
                 )
         return StoreSettings(
             planes=self._options.planes,
             compression=self._options.compression,
-            fields=self._cohort.fields,
-            labels=self._cohort.labels,
-            class_names=self._cohort.class_names,
+            fields=cohort.fields,
+            labels=cohort.labels,
+            class_names=cohort.class_names,
             channel_names=channel_names,
-            conversion=self._conversion(),
+            ignore_values=(known.ignore_values if known else {}) | cohort.ignore_values,
+            one_hot=known.one_hot if known else {},
         )
+
+    def _choose_ignore_values(self, waiting: list[Job]) -> None:
+        settings = self._settings
+        chosen = {
+            name: labels.choose_ignore_value(name, settings, self._records(), waiting)
+            for name in settings.labels
+            if name not in settings.ignore_values
+        }
+        self._settings = replace(settings, ignore_values=settings.ignore_values | chosen)
+
+    def _install(self, job: Job, outcome: Converted | ConversionError) -> bool:
+        """Move a patient into the store, or note why it has failed."""
+        if isinstance(outcome, ConversionError):
+            self.plan.failures[job.case.id] = str(outcome)
+            return False
+        if conflict := labels.label_conflict(
+            outcome.record, self._settings, self._cohort.ignore_values
+        ):
+            self.plan.failures[job.case.id] = conflict
+            return False
+        # Only now, so that a run that achieves nothing leaves a whole store whole.
+        self._folder.withdraw_catalog()
+        self._mark()
+        self._folder.install(outcome.staged)
+        self._converted.append(outcome.record)
+        self.plan.warnings[job.case.id] |= outcome.warnings
+        return True
+
+    def _publish(self) -> None:
+        attributes = {case.id: case.attributes for case in self._cohort.cases}
+        records = [replace(record, attributes=attributes[record.id]) for record in self._records()]
+        one_hot = labels.find_one_hot(self._settings, records)
+        self._settings = replace(self._settings, one_hot=one_hot, conversion=self._conversion())
+        self.notes += labels.describe_settings(self._settings, records)
+        catalog = encode_catalog(self._settings, records)
+        unlisted = self._folder.patient_folders(excluding={record.folder for record in records})
+        if self._overwrite:
+            for name in unlisted:
+                self._folder.withdraw_catalog()
+                self._folder.remove(name)
+        elif unlisted:
+            self.notes.append(
+                f"Failed or gone from the source, so not in the catalog: {abridged(unlisted)}. "
+                "Their folders are kept; delete them to free the space."
+            )
+        self._mark()
+        self._folder.publish_catalog(catalog)
+
+    def _mark(self) -> None:
+        marker = {
+            "version": self._options.version,
+            "conversion": self._conversion(),
+            "meanings": meanings(self._settings),
+        }
+        if marker != self._marked:
+            self._folder.mark(marker)
+            self._marked = marker
 
     def _conversion(self) -> dict[str, Any]:
         return {
             "source": str(self._source),
             "arguments": self._options.arguments() + ["--skip-errors"] * bool(self.plan.failures),
-            "options": asdict(self._options),
+            "options": self._options.to_json(),
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from asyncslice.discovery import Cohort
+from asyncslice.errors import printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,8 +18,9 @@ class ConversionSummary:
         converted: The ids of the patients that this run wrote.
         unchanged: The ids of those that were in the store already.
         failures: By id, why a patient was left out.
-        warnings: Doubts about the data, one per kind.
-        notes: What was left out or assumed.
+        warnings: What was left out or assumed, and doubts about the data. Each was also issued
+            as an `AsyncSliceWarning`.
+        notes: Remarks that call for nothing.
         slices: How many the store has in its first plane.
         source_bytes: The size of its patients' source files.
         store_bytes: The size of its shards; 0 after a dry run.
@@ -47,7 +49,7 @@ class ConversionSummary:
         return self.store_bytes / max(self.source_bytes, 1)
 
     def __repr__(self) -> str:
-        return (
+        return printable(
             f"<ConversionSummary of {self.store}: {self.patients} patients, {self.slices} slices, "
             f"{len(self.converted)} converted, {len(self.failures)} failed>"
         )
@@ -62,10 +64,10 @@ def group_warnings(by_patient: Mapping[str, Mapping[str, str]]) -> list[str]:
     messages = []
     for kind, (first, *others) in patients.items():
         likewise = f" Likewise {len(others)} more: {abridged(others)}" if others else ""
-        messages.append(f"{first}: {by_patient[first][kind]}{likewise}")
+        messages.append(f"{printable(first)}: {by_patient[first][kind]}{likewise}")
     return messages
 
 
 def abridged(names: Sequence[str], limit: int = 8) -> str:
     """The first few of some names, for a message."""
-    return ", ".join(names[:limit]) + (", ..." if len(names) > limit else "")
+    return printable(", ".join(names[:limit])) + (", ..." if len(names) > limit else "")

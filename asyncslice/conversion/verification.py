@@ -3,15 +3,16 @@
 import json
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from asyncslice.alignment import ReadOptions, inspect_case, load_field
+from asyncslice.conversion.cohort import find_cohort
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.progress import progress_bar
-from asyncslice.discovery import Case, discover
-from asyncslice.errors import ConversionError, StoreError
+from asyncslice.discovery import Case
+from asyncslice.errors import ConversionError, StoreError, printable
 from asyncslice.grid import Array
 from asyncslice.store.receipt import decode_receipt
 from asyncslice.store.records import PatientRecord
@@ -43,13 +44,13 @@ class Verification:
         self.unread += other.unread
         self.differences += other.differences
 
-    def fail(self, record: PatientRecord, key: str, error: BaseException) -> None:
+    def fail(self, owner: str, key: str, error: BaseException) -> None:
         """Note a file that did not pass."""
         if isinstance(error, FileNotFoundError):
-            self.damage.append(f"{record.id}: {key}: the file is missing")
+            self.damage.append(f"{printable(owner)}: {key}: the file is missing")
         else:
             kind = self.unread if isinstance(error, OSError) else self.damage
-            kind.append(f"{record.id}: {key}: {error}")
+            kind.append(f"{printable(owner)}: {key}: {error}")
 
 
 def verify(
@@ -60,15 +61,18 @@ def verify(
     cases: dict[str, Case] = {}
     reading, total = ReadOptions(), Verification()
     if source is not None:
-        options = Options(**catalog.settings.conversion["options"])
-        cohort = discover(source, field=options.field, label=options.label, skip_errors=True)
+        options = Options.from_json(catalog.settings.conversion["options"])
+        # The table of attributes need not be where it was, and has no bearing on voxels.
+        cohort = find_cohort(source, replace(options, attributes=None), catalog.settings)
         cases, reading = {case.id: case for case in cohort.cases}, options.reading()
         stored = set(catalog.patients)
         for patient in sorted(stored - cases.keys()):
             problem = cohort.failures.get(patient, "it is no longer in the source.")
-            total.differences.append(f"{patient}: {problem}")
+            total.differences.append(f"{printable(patient)}: {problem}")
         for patient in sorted((cases.keys() | cohort.failures.keys()) - stored):
-            total.differences.append(f"{patient}: it is in the source, but not in the store.")
+            total.differences.append(
+                f"{printable(patient)}: it is in the source, but not in the store."
+            )
 
     def check(patient: int) -> Verification:
         record = catalog.record(patient)
@@ -79,6 +83,7 @@ def verify(
     requests = ThreadPoolExecutor(threads) if store.storage.latency_bound else None
     # A comparison holds whole volumes, so it takes one patient at a time.
     pool = ThreadPoolExecutor(1 if cases else threads)
+    total.add(_check_files(store, "the root", [GROUP_KEY]))
     try:
         with progress_bar("Verifying", len(catalog), progress) as advance:
             for result in pool.map(check, range(len(catalog))):
@@ -98,43 +103,45 @@ def _verify_patient(
     reading: ReadOptions,
     requests: Executor | None,
 ) -> Verification:
-    result = _check_metadata(store, record)
+    receipt = f"{record.folder}/{GROUP_KEY}"
+    keys = [receipt, *(key for shard in record.shards for key in image_files(shard))]
+    result = _check_files(store, record.id, keys, receipt)
     for name, entry in record.fields.items():
         voxels = None
-        if case is not None:
+        missing = case is not None and name not in case.fields and record.annotated.get(name) == ()
+        if case is not None and not missing:
             try:
                 voxels = _source_voxels(record, case, name, reading)
             except ConversionError as error:
-                result.differences.append(f"{record.id}: {error}")
+                result.differences.append(f"{printable(record.id)}: {error}")
         for plane, shard in entry.shards.items():
             try:
                 unequal = _read_shard(store, record, name, plane, voxels, requests)
             except StoreError as error:
                 # The cause is the bare problem, without the advice to run this very check.
-                result.fail(record, shard.key, error.__cause__ or error)
+                result.fail(record.id, shard.key, error.__cause__ or error)
                 continue
             result.chunks += len(shard.checksums)
             if unequal:
                 result.differences.append(
-                    f"{record.id}: {name!r} differs from the source in {unequal} of its "
+                    f"{printable(record.id)}: {name!r} differs from the source in {unequal} of its "
                     f"{len(shard.checksums)} {plane} slices."
                 )
     return result
 
 
-def _check_metadata(store: Store, record: PatientRecord) -> Verification:
-    """Look at the files that the loader does without, but a rerun and other tools need."""
-    receipt = f"{record.folder}/{GROUP_KEY}"
+def _check_files(store: Store, owner: str, keys: list[str], receipt: str = "") -> Verification:
+    """Look at files that the loader does without, but a rerun and other tools need."""
     result = Verification()
-    for key in [receipt, *(key for shard in record.shards for key in image_files(shard))]:
+    for key in keys:
         try:
             data = store.storage.read(key)
             if key.endswith(GROUP_KEY):
                 json.loads(data)
             if key == receipt and decode_receipt(data) is None:
                 raise ValueError("the patient's record fails its checksum")
-        except (OSError, ValueError) as error:
-            result.fail(record, key, error)
+        except (OSError, ValueError, RecursionError) as error:
+            result.fail(owner, key, error)
     return result
 
 
@@ -149,6 +156,8 @@ def _source_voxels(record: PatientRecord, case: Case, name: str, reading: ReadOp
     volume = load_field(case, name, reading)
     if (volume.slope, volume.intercept) != (entry.slope, entry.intercept):
         raise ConversionError(f"{name!r} has another slope or intercept in the source.")
+    if len(volume.voxels) != len(entry.statistics):
+        raise ConversionError(f"{name!r} has another number of channels in the source.")
     return volume.voxels
 
 

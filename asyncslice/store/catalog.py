@@ -121,7 +121,7 @@ class Catalog:
             _, height, width = record.geometry.stack_shape(plane)
             size = len(record.fields[field].statistics) * height * width
             counts = counts.ignoring(settings.ignore_values[field], size)
-        if field not in settings.one_hot or counts.ignored.all():
+        if field not in settings.one_hot or record.annotated.get(field) == ():
             return counts
         counts, background = label.channels[plane], settings.one_hot[field]
         if background is None:
@@ -163,8 +163,9 @@ class Catalog:
                 _require(0 < index(shard.size) < 2**62, "shard size")
             for name in self.settings.labels if labels else ():
                 label = record.labels[name]
+                one_hot = name in self.settings.one_hot and record.annotated.get(name) != ()
                 _require(plane in label.values, "class counts")
-                _require(plane in label.channels or name not in self.settings.one_hot, "channels")
+                _require(plane in label.channels or not one_hot, "channel counts")
         for entry in record.fields.values():
             _require(entry.dtype in _DTYPES and bool(entry.statistics), "type")
             _require(math.isfinite(entry.slope) and math.isfinite(entry.intercept), "scaling")

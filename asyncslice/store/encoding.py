@@ -14,6 +14,7 @@ from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics
 from asyncslice.store.counts import ClassCounts
 from asyncslice.store.records import FieldRecord, LabelRecord, PatientRecord, Shard
+from asyncslice.units import in_millimetres
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ def decode_record(line: bytes, *, labels: bool = True) -> PatientRecord:
     counted = value["labels"] if labels else {}
     return PatientRecord(
         id=value["id"],
-        geometry=geometry,
+        geometry=in_millimetres(geometry),
         fields={name: _decode_field(entry) for name, entry in value["fields"].items()},
         labels={name: _decode_label(entry, geometry) for name, entry in counted.items()},
         attributes=value["attributes"],

@@ -4,7 +4,6 @@ Only the holder of the lock changes what readers see, and only by renaming. Work
 staging folder of that one run, so a worker that outlives its converter can do no harm.
 """
 
-import json
 import os
 import shutil
 import uuid
@@ -14,12 +13,13 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from asyncslice.errors import ConversionError, StoreError
-from asyncslice.store.catalog import CATALOG_KEY, FORMAT_VERSION
+from asyncslice.errors import ConversionError
+from asyncslice.store.catalog import CATALOG_KEY
+from asyncslice.store.files import read_regular
+from asyncslice.store.metadata import encode_group
 from asyncslice.store.receipt import read_receipt
-from asyncslice.store.storage import LocalStorage
-from asyncslice.store.store import GROUP_KEY, open_store
-from asyncslice.store.writer import encode_group
+from asyncslice.store.recovery import read_existing, read_marker
+from asyncslice.store.store import GROUP_KEY
 
 _LOCK = ".lock"
 _STAGING = ".staging-"
@@ -46,27 +46,19 @@ class StoreFolder:
             finally:
                 self._lock.release(force=True)
 
-    def read_conversion(self) -> dict[str, Any] | None:
-        """The converter's note in a store, or None where a store may be made. Refuses all else."""
+    def is_store(self) -> bool:
+        """True for a store, finished or not, and False where one may be made. Refuses all else."""
         if not self.root.exists():
-            return None
+            return False
         if self.root.is_dir():
             names = [entry.name for entry in self.root.iterdir()]
             if all(name in (_LOCK, ".DS_Store") or name.startswith(_STAGING) for name in names):
-                return None
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            marker = json.loads((self.root / GROUP_KEY).read_bytes())["attributes"]["asyncslice"]
-            if marker["version"] > FORMAT_VERSION:
-                raise ConversionError(
-                    f"{self.root} has store format version {marker['version']}, which is newer "
-                    "than this release. Upgrade asyncslice, or convert to another folder."
-                )
-            return dict(marker["conversion"])
-        with suppress(StoreError):
-            return open_store(LocalStorage(self.root)).catalog.settings.conversion
+                return False
+            if read_marker(self.root) or read_existing(self.root):
+                return True
         raise ConversionError(
-            f"{self.root} exists and is not an asyncslice store, so it is left untouched, even "
-            "with --overwrite. Choose a new or empty folder."
+            f"{self.root} exists and is not an asyncslice store, so it is left untouched. Choose "
+            "a new or empty folder."
         )
 
     def lock(self) -> None:
@@ -88,24 +80,17 @@ class StoreFolder:
             "command again."
         )
 
-    def has_patients(self) -> bool:
-        """Whether any patient has been converted."""
-        return any(map(read_receipt, self.root.iterdir()))
-
-    def published_fields(self) -> list[str]:
-        """The fields of a whole store, and none of an unfinished one."""
-        with suppress(StoreError):
-            return open_store(LocalStorage(self.root)).catalog.settings.fields
-        return []
+    def patients(self) -> list[str]:
+        """The ids of the converted patients."""
+        return sorted(one.record.id for one in map(read_receipt, self.root.iterdir()) if one)
 
     def patient_folders(self, excluding: set[str]) -> list[str]:
         """The names of the folders that hold a converted patient."""
         names = {entry.name for entry in self.root.iterdir()} - excluding
         return sorted(name for name in names if read_receipt(self.root / name))
 
-    def mark(self, conversion: dict[str, Any]) -> None:
+    def mark(self, marker: dict[str, Any]) -> None:
         """Make the folder a store, and note how it is converted."""
-        marker = {"version": 1, "conversion": conversion}
         self._replace(GROUP_KEY, encode_group({"asyncslice": marker}))
 
     def withdraw_catalog(self) -> None:
@@ -130,7 +115,7 @@ class StoreFolder:
 
     def _replace(self, key: str, data: bytes) -> None:
         with suppress(OSError):
-            if (self.root / key).read_bytes() == data:
+            if read_regular(self.root / key, len(data)) == data:
                 return
         with (self.staging / key).open("wb") as file:
             file.write(data)

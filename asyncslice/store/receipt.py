@@ -7,32 +7,50 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
-from asyncslice.store.encoding import decode_record, encode_record
+from asyncslice.store.catalog import MAX_LINE_BYTES, StoreSettings
+from asyncslice.store.encoding import MALFORMED, decode_record, encode_record
+from asyncslice.store.files import read_regular
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import GROUP_KEY
 from asyncslice.store.writer import image_files, write_group
 
 _ATTRIBUTE = "asyncslice_patient"
+_MEANINGS = ("class_names", "channel_names", "ignore_values", "one_hot")
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """A converted patient, and the JSON description of the options that made it."""
+    """A converted patient.
+
+    Attributes:
+        options: The JSON description of the options that made it.
+        meanings: What its values and channels stood for, as `meanings` gives it.
+    """
 
     record: PatientRecord
     options: dict[str, Any]
+    meanings: dict[str, Any]
+
+
+def meanings(settings: StoreSettings) -> dict[str, Any]:
+    """The settings that say what values and channels stand for, and must outlive the catalog."""
+    return {name: value for name in _MEANINGS if (value := getattr(settings, name))}
 
 
 def write_receipt(folder: Path, receipt: Receipt) -> None:
     """Make a patient's folder a Zarr group, with the receipt in its attributes."""
-    content = {"record": json.loads(encode_record(receipt.record)), "options": receipt.options}
+    content = {
+        "record": json.loads(encode_record(receipt.record)),
+        "options": receipt.options,
+        "meanings": receipt.meanings,
+    }
     write_group(folder, {_ATTRIBUTE: {**content, "crc32c": _checksum(content)}})
 
 
 def read_receipt(folder: Path) -> Receipt | None:
     """The receipt in a folder, or None if it has no sound one."""
     try:
-        return decode_receipt((folder / GROUP_KEY).read_bytes())
+        return decode_receipt(read_regular(folder / GROUP_KEY, MAX_LINE_BYTES))
     except OSError:
         return None
 
@@ -43,8 +61,9 @@ def decode_receipt(group: bytes) -> Receipt | None:
         content = json.loads(group)["attributes"][_ATTRIBUTE]
         if content.pop("crc32c") != _checksum(content):
             return None
-        return Receipt(decode_record(json.dumps(content["record"]).encode()), content["options"])
-    except (ValueError, LookupError, TypeError, AttributeError):
+        record = decode_record(json.dumps(content["record"]).encode())
+        return Receipt(record, content["options"], content.get("meanings", {}))
+    except MALFORMED:
         return None
 
 

@@ -1,8 +1,8 @@
 """Writing one field in one plane as an OME-Zarr and NIfTI-Zarr image."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,12 @@ from numcodecs import blosc
 
 from asyncslice.grid import Array, Geometry
 from asyncslice.store.codec import CHECKSUM_SIZE
+from asyncslice.store.metadata import encode_array, encode_group
 from asyncslice.store.records import Shard
 from asyncslice.store.store import GROUP_KEY
 
 _SLAB = 32
 _LEVELS = {"lz4": 9, "zstd": 1}
-_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-_CRC = {"name": "crc32c"}
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,12 @@ class Image:
     Attributes:
         voxels: (c, z, y, x), on the grid of `geometry`.
         nifti_header: The NIfTI header that describes these voxels.
-        unit: OME-Zarr's name for the unit of the spacing.
     """
 
     name: str
     voxels: Array
     geometry: Geometry
     nifti_header: bytes
-    unit: str
 
 
 def write_image(root: Path, key: str, image: Image, plane: str, compression: str) -> Shard:
@@ -48,9 +45,10 @@ def write_image(root: Path, key: str, image: Image, plane: str, compression: str
     for path in [*levels, Path("nifti"), Path("nifti/c")]:
         (folder / path).mkdir()
     write_group(folder, {"ome": _ome_metadata(image, axes)})
-    _write_json(folder / "0", _voxel_metadata(image, axes, plane, compression))
-    size = len(image.nifti_header)
-    _write_json(folder / "nifti", _array_metadata([size], "uint8", [{"name": "bytes"}]))
+    shape, cut = image.voxels.shape[-len(axes) :], -1 - image.geometry.planes[plane]
+    metadata = _voxel_metadata(shape, cut, image.voxels.dtype.name, compression)
+    (folder / "0" / GROUP_KEY).write_bytes(metadata)
+    (folder / "nifti" / GROUP_KEY).write_bytes(_header_metadata(len(image.nifti_header)))
     (folder / "nifti/c/0").write_bytes(image.nifti_header)
     stack = image.geometry.stack(image.voxels, plane)
     return Shard(shard_key, *_write_shard(root / shard_key, stack, compression))
@@ -76,11 +74,6 @@ def image_files(shard: Shard) -> list[str]:
 def write_group(folder: Path, attributes: dict[str, Any]) -> None:
     """Make an existing folder a Zarr group."""
     (folder / GROUP_KEY).write_bytes(encode_group(attributes))
-
-
-def encode_group(attributes: dict[str, Any]) -> bytes:
-    """The content of a group's zarr.json."""
-    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
 
 
 def _write_shard(path: Path, stack: Array, compression: str) -> tuple[int, Array]:
@@ -111,50 +104,39 @@ def _compress(pixels: Array, compression: str) -> memoryview:
     )
 
 
-def _voxel_metadata(image: Image, axes: str, plane: str, compression: str) -> dict[str, Any]:
-    chunk = list(image.voxels.shape)
-    chunk[3 - image.geometry.planes[plane]] = 1
-    codecs: list[dict[str, Any]] = [_LITTLE_ENDIAN, _CRC]
+@lru_cache(256)
+def _voxel_metadata(shape: tuple[int, ...], cut: int, dtype: str, compression: str) -> bytes:
+    """An array in one shard, with a chunk per index of the axis `cut`, a negative number."""
+    chunk = list(shape)
+    chunk[cut] = 1
+    codecs: list[dict[str, Any]] = [{"name": "crc32c"}]
     if compression != "none":
         settings = {
             "cname": compression,
             "clevel": _LEVELS[compression],
             "shuffle": "shuffle",
-            "typesize": image.voxels.itemsize,
+            "typesize": np.dtype(dtype).itemsize,
             "blocksize": 0,
         }
-        codecs.insert(1, {"name": "blosc", "configuration": settings})
-    sharding = {
-        "chunk_shape": chunk[-len(axes) :],
-        "codecs": codecs,
-        "index_codecs": [_LITTLE_ENDIAN, _CRC],
-        "index_location": "end",
-    }
-    metadata = _array_metadata(
-        list(image.voxels.shape[-len(axes) :]),
-        image.voxels.dtype.name,
-        [{"name": "sharding_indexed", "configuration": sharding}],
+        codecs.insert(0, {"name": "blosc", "configuration": settings})
+    return encode_array(
+        shape=shape,
+        shards=shape,
+        chunks=tuple(chunk),
+        dtype=dtype,
+        serializer={"name": "bytes", "configuration": {"endian": "little"}},
+        compressors=codecs,
+        dimension_names=list("czyx"[-len(shape) :]),
     )
-    return {**metadata, "dimension_names": list(axes)}
 
 
-def _array_metadata(shape: list[int], dtype: str, codecs: list[dict[str, Any]]) -> dict[str, Any]:
-    """An array that is stored in one file."""
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": shape,
-        "data_type": dtype,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": 0,
-        "codecs": codecs,
-        "attributes": {},
-    }
+@cache
+def _header_metadata(size: int) -> bytes:
+    return encode_array(shape=(size,), chunks=(size,), dtype="uint8", compressors=None)
 
 
 def _ome_metadata(image: Image, axes: str) -> dict[str, Any]:
-    space = [{"name": name, "type": "space", "unit": image.unit} for name in "zyx"]
+    space = [{"name": name, "type": "space", "unit": "millimeter"} for name in "zyx"]
     scale = [1.0, *image.geometry.spacing[::-1]][-len(axes) :]
     level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": scale}]}
     multiscale = {
@@ -163,7 +145,3 @@ def _ome_metadata(image: Image, axes: str) -> dict[str, Any]:
         "datasets": [level],
     }
     return {"version": "0.5", "multiscales": [multiscale]}
-
-
-def _write_json(folder: Path, metadata: dict[str, Any]) -> None:
-    (folder / GROUP_KEY).write_text(json.dumps(metadata, indent=2))

@@ -2,12 +2,14 @@
 
 import contextlib
 import io
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import pytest
+from google_crc32c import value as crc32c
 
 from asyncslice.cli import main
 from asyncslice.store.store import locate, open_store
@@ -67,6 +69,14 @@ def canonical(path):
 
 def catalog(store):
     return open_store(locate(store)).catalog
+
+
+def write_catalog(store, change):
+    """Let `change` edit the catalog's parsed lines, and give the result a right checksum."""
+    *lines, _ = map(json.loads, (store / "catalog.jsonl").read_bytes().splitlines())
+    change(lines)
+    body = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    (store / "catalog.jsonl").write_bytes(body + b'{"crc32c":"%08x"}\n' % crc32c(body))
 
 
 def record(store, patient=None):

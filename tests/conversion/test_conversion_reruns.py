@@ -153,7 +153,8 @@ def test_a_removed_patient_leaves_the_catalog_and_only_overwrite_deletes_it(sour
     for path in source.glob("*/p1.nii.gz"):
         path.unlink()
     save(store / "mine/keep.nii")
-    assert "p1" in convert(source, store).notes[0]
+    with pytest.warns(AsyncSliceWarning, match="p1"):
+        assert "p1" in convert(source, store).notes[0]
     assert_holds_pairs(store, source)
     assert (store / "p1").exists()
     convert(source, store, overwrite=True)

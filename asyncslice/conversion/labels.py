@@ -1,0 +1,82 @@
+"""What holds for a label field across patients: its ignore value, and whether it is one-hot."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from asyncslice.alignment import ignore_value, load_field
+from asyncslice.conversion.planning import Job
+from asyncslice.errors import ConversionError
+from asyncslice.statistics import value_counts
+from asyncslice.store.catalog import StoreSettings
+from asyncslice.store.records import LabelRecord, PatientRecord
+
+
+def choose_ignore_value(
+    name: str, settings: StoreSettings, records: Sequence[PatientRecord], waiting: Sequence[Job]
+) -> int:
+    """A value that no class of a field has, in the converted patients or in those that wait."""
+    used = {*map(int, settings.class_names.get(name, {}))}
+    for label in _label_maps(name, records):
+        used.update(label.present)
+    for job in waiting:
+        if name in job.case.fields:
+            with suppress(ConversionError):  # Its conversion will report that.
+                voxels = load_field(job.case, name, job.options.reading()).voxels
+                used.update(value_counts(voxels)[0].tolist())
+    return ignore_value(used)
+
+
+def find_one_hot(
+    settings: StoreSettings, records: Sequence[PatientRecord]
+) -> dict[str, int | None]:
+    """The fields that are binary masks in channels in every patient, with their background."""
+    found: dict[str, int | None] = {}
+    for name in settings.labels:
+        labels = _label_maps(name, records)
+        marks = {value for label in labels for value in label.present}
+        if len(marks) == 1 and all(label.channels for label in labels):
+            names = [text.lower() for text in settings.channel_names.get(name, [])]
+            ((usual, _),) = Counter(label.background for label in labels).most_common(1)
+            found[name] = names.index("background") if "background" in names else usual
+    return found | settings.one_hot
+
+
+def label_conflict(
+    record: PatientRecord, settings: StoreSettings, source_ignores: Mapping[str, int]
+) -> str:
+    """Why a patient's label maps would change their sense in this store, if they would."""
+    for name in settings.labels:
+        for label in _label_maps(name, [record]):
+            ignore = settings.ignore_values.get(name)
+            if name not in source_ignores and ignore in label.present:
+                return (
+                    f"Its {name!r} has the class {ignore}, which is the store's ignore value. Pass "
+                    "--overwrite to convert everything anew, with another ignore value."
+                )
+            if name in settings.one_hot and not label.channels:
+                return (
+                    f"Its {name!r} has several values, but the store's is one-hot, with a class "
+                    "per channel. Correct the file, or pass --overwrite to read classes by value."
+                )
+    return ""
+
+
+def describe_settings(settings: StoreSettings, records: Sequence[PatientRecord]) -> list[str]:
+    """Notes on how the label fields are read, where that is more than value by value."""
+    notes = []
+    for name, value in settings.ignore_values.items():
+        missing = len(records) - len(_label_maps(name, records))
+        unlabelled = f" It fills the maps that are missing, {missing} of {len(records)}."
+        notes.append(f"The ignore value of {name!r} is {value}.{unlabelled if missing else ''}")
+    for name, channel in settings.one_hot.items():
+        background = "No channel" if channel is None else f"Channel {channel}"
+        notes.append(
+            f"The channels of {name!r} count as classes, from 1. {background} is the background."
+        )
+    return notes
+
+
+def _label_maps(name: str, records: Sequence[PatientRecord]) -> list[LabelRecord]:
+    """Those that patients came with, and not those that stand in for a missing one."""
+    return [record.labels[name] for record in records if record.annotated.get(name) != ()]

@@ -1,0 +1,77 @@
+"""What a run without --overwrite must leave as it is: the options, and what the data means."""
+
+from pathlib import Path
+
+from asyncslice.conversion.options import Options
+from asyncslice.conversion.planning import Plan
+from asyncslice.discovery import Cohort
+from asyncslice.errors import ConversionError
+from asyncslice.store.catalog import StoreSettings
+from asyncslice.store.recovery import Existing
+
+
+def check_options(existing: Existing, options: Options, store: Path) -> None:
+    """Refuse options that would change the patients that the store has."""
+    conversion = existing.settings.conversion
+    # Receipts alone do not tell how the files were paired, so that is taken to be as it is now.
+    unknown = {} if "source" in conversion else options.to_json()
+    options.check_continues(Options.from_json(unknown | conversion.get("options", {})), store)
+
+
+def check_source(existing: Existing, plan: Plan, source: Path, store: Path) -> None:
+    """A source may move, but another dataset must not replace a store's patients unasked."""
+    stored = existing.settings.conversion.get("source", "other scans")
+    if stored != str(source) and not plan.recognised:
+        raise ConversionError(
+            f"{store} was converted from {stored}, and has none of the files of {source}. Pass "
+            "--overwrite to replace it, or choose another STORE."
+        )
+
+
+def check_meanings(existing: Existing, plan: Plan, cohort: Cohort, store: Path) -> None:
+    """Refuse a source that has lost a field, a channel or a class, or gives one another sense."""
+    known = existing.settings
+    for name in known.fields:
+        if name not in cohort.fields:
+            change = f"has the field {name!r}, but the source does not"
+        elif (name in known.labels) != (name in cohort.labels):
+            roles = (
+                ("an image", "a label map")
+                if name in cohort.labels
+                else ("a label map", "an image")
+            )
+            change = f"has {name!r} as {roles[0]}, but this run makes it {roles[1]}"
+        else:
+            change = _channel_change(existing, plan, cohort, name) or _class_change(
+                known, cohort, name
+            )
+        if change:
+            raise ConversionError(
+                f"{store} {change}. A model trained on the store would misread it. Restore the "
+                "source, or pass --overwrite to convert it anew as it is."
+            )
+
+
+def _channel_change(existing: Existing, plan: Plan, cohort: Cohort, name: str) -> str:
+    count = plan.channels.get(name, existing.channels[name])
+    before, now = existing.settings.channel_names.get(name), cohort.channel_names.get(name)
+    if count == existing.channels[name] and (not before or not now or before == now):
+        return ""
+    stored = ", ".join(before or []) or existing.channels[name]
+    return (
+        f"has other channels of {name!r} ({stored}) than the source "
+        f"({', '.join(now or []) or count})"
+    )
+
+
+def _class_change(known: StoreSettings, cohort: Cohort, name: str) -> str:
+    names, ignore = cohort.class_names.get(name, {}), cohort.ignore_values.get(name)
+    for value, text in known.class_names.get(name, {}).items():
+        if value not in names and value != str(ignore):
+            return f"has the class {text!r} of {name!r} (value {value}), but the source does not"
+        if names.get(value, text) != text:
+            return f"has {text!r} as value {value} of {name!r}, but the source has {names[value]!r}"
+    stored = known.ignore_values.get(name)
+    if stored is not None and stored != ignore and (ignore is not None or str(stored) in names):
+        return f"has {stored} as the ignore value of {name!r}, but the source does not"
+    return ""
