@@ -11,6 +11,8 @@ from asyncslice.grid import Array
 
 # Voxels per step: few enough that a float64 copy of them stays in the processor's cache.
 _BLOCK = 1 << 18
+# A prime, so that a sample of a block does not keep to the same columns.
+_SAMPLE_STEP = 509
 _QUANTILES = np.array([0.005, 0.995])
 
 
@@ -89,6 +91,9 @@ def _blocks(voxels: Array) -> Iterator[Array]:
 
 def _runs(block: Array) -> tuple[Array, Array] | None:
     """Value and length of each run, if the runs are long enough to save work, as in a mask."""
+    sample = block[: len(block) - 1 : _SAMPLE_STEP]
+    if np.count_nonzero(sample != block[1::_SAMPLE_STEP]) > len(sample) // 4:
+        return None
     changes = block[1:] != block[:-1]
     if np.count_nonzero(changes) > len(block) // 16:
         return None
@@ -97,13 +102,19 @@ def _runs(block: Array) -> tuple[Array, Array] | None:
 
 
 def _from_histogram(channel: Array, slope: float, intercept: float) -> ChannelStatistics:
-    raw, counts = value_counts(channel)
+    return counted_statistics(*value_counts(channel), slope, intercept)
+
+
+def counted_statistics(
+    raw: Array, counts: Array, slope: float = 1.0, intercept: float = 0.0
+) -> ChannelStatistics:
+    """Describe a channel from what `value_counts` gives for it."""
     values = raw.astype(np.float64) * slope + intercept
     if slope < 0:
         values, counts = values[::-1], counts[::-1]
     mean = float(np.average(values, weights=counts))
-    ranks = _QUANTILES * (channel.size - 1)
     cumulative = np.cumsum(counts)
+    ranks = _QUANTILES * (cumulative[-1] - 1)
     below = values[np.searchsorted(cumulative, np.floor(ranks), "right")]
     above = values[np.searchsorted(cumulative, np.ceil(ranks), "right")]
     low, high = (below + (above - below) * (ranks % 1)).tolist()

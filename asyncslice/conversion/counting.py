@@ -7,7 +7,7 @@ import numpy as np
 from asyncslice.alignment import background_channel
 from asyncslice.errors import ConversionError
 from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import value_counts
+from asyncslice.statistics import ChannelStatistics, counted_statistics, value_counts
 from asyncslice.store.counts import ClassCounts
 from asyncslice.store.encoding import MAX_CLASSES, MAX_COUNTS, MAX_NONZERO_COUNTS
 from asyncslice.store.records import LabelRecord
@@ -34,6 +34,14 @@ def describe_unlabelled(voxels: Array, geometry: Geometry, planes: Sequence[str]
         values, sizes = np.full(depth, voxels.flat[0]), np.full(depth, voxels.size // depth)
         counts[plane] = ClassCounts.from_entries(np.arange(depth), values, sizes, depth)
     return LabelRecord(counts)
+
+
+def label_statistics(record: LabelRecord, size: int) -> ChannelStatistics:
+    """The statistics of a map of one channel and `size` voxels, without another pass over them."""
+    counts = next(iter(record.values.values()))
+    values, places = np.unique(np.append(counts.classes, 0), return_inverse=True)
+    totals = np.bincount(places, np.append(counts.voxels, size - counts.voxels.sum()))
+    return counted_statistics(values[totals > 0], totals[totals > 0])
 
 
 def may_be_one_hot(record: LabelRecord, channels: int) -> bool:

@@ -10,17 +10,17 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.alignment import Volume, load_field, unlabelled_volume
-from asyncslice.conversion.counting import describe_labels, describe_unlabelled
+from asyncslice.conversion.counting import describe_labels, describe_unlabelled, label_statistics
 from asyncslice.conversion.narrowing import narrowed
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
 from asyncslice.formats.nifti.header import parse_header
 from asyncslice.grid import Geometry
-from asyncslice.statistics import channel_statistics
+from asyncslice.statistics import ChannelStatistics, channel_statistics
 from asyncslice.store.catalog import StoreSettings
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import Receipt, meanings, write_receipt
-from asyncslice.store.records import FieldRecord, PatientRecord
+from asyncslice.store.records import FieldRecord, LabelRecord, PatientRecord
 from asyncslice.store.writer import Image, write_image
 
 
@@ -74,7 +74,7 @@ def convert_patient(job: Job, target: Target) -> Converted:
             if source.classes:
                 annotated[name] = tuple(sorted(set(source.classes)))
         fields[name] = _write_field(
-            job, name, volume, name in labels, root, f"{job.folder}/{folder}"
+            job, name, volume, labels.get(name), root, f"{job.folder}/{folder}"
         )
         if source is not None:
             warnings |= volume.warnings | _voxel_warnings(job, name, volume, fields[name])
@@ -95,14 +95,18 @@ def _load(job: Job, name: str) -> Volume:
 
 
 def _write_field(
-    job: Job, name: str, volume: Volume, is_label: bool, root: Path, key: str
+    job: Job, name: str, volume: Volume, label: LabelRecord | None, root: Path, key: str
 ) -> FieldRecord:
     geometry, compression = job.info.geometry, job.options.compression
-    # Before any narrowing, so that their last bits do not depend on the compression.
-    statistics = channel_statistics(volume.voxels, volume.slope, volume.intercept)
+    statistics: tuple[ChannelStatistics, ...]
+    if label and len(volume.voxels) == 1:
+        statistics = (label_statistics(label, volume.voxels.size),)
+    else:
+        # Before any narrowing, so that their last bits do not depend on the compression.
+        statistics = channel_statistics(volume.voxels, volume.slope, volume.intercept)
     if compression == "delta":
         volume = replace(volume, voxels=narrowed(volume.voxels))
-    image = Image(name, volume.voxels, geometry, _stored_header(geometry, volume, is_label))
+    image = Image(name, volume.voxels, geometry, _stored_header(geometry, volume, bool(label)))
     shards = {
         plane: write_image(root, f"{key}.{plane}" if number else key, image, plane, compression)
         for number, plane in enumerate(job.options.planes)

@@ -3,7 +3,9 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+from conversion_support import record, save
 
+from asyncslice import convert
 from asyncslice.statistics import channel_statistics, value_counts
 
 
@@ -57,3 +59,20 @@ def test_the_volume_is_never_copied(dtype):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < voxels.nbytes / 3
+
+
+@pytest.mark.parametrize(("low", "dtype"), [(0, "uint8"), (1, "uint8"), (-2, "int32")])
+def test_a_label_maps_statistics_follow_from_its_class_counts(tmp_path, low, dtype):
+    label = np.random.default_rng(0).integers(low, 5, (9, 8, 7)).astype(dtype)
+    store = convert(save(tmp_path / "a.nii", label), tmp_path / "store", label="image").store
+    (found,) = record(store).fields["image"].statistics
+    expected = [
+        label.min(),
+        label.max(),
+        label.mean(),
+        label.std(),
+        *np.percentile(label, [0.5, 99.5]),
+    ]
+    assert [found.min, found.max, found.mean, found.std, found.low, found.high] == pytest.approx(
+        expected
+    )
