@@ -4,9 +4,13 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-Cell = str | int | float | None
+Cell = str | int | float | bool | None
 # How R, pandas and spreadsheets write a missing number.
 _MISSING = ("", "na", "n/a", "nan", "#n/a", "null")
+# Spreadsheets write these two in the user's language.
+_BOOLEANS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True) | dict.fromkeys(
+    ("false", "falsch", "faux", "falso"), False
+)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Without a point, an exponent needs its sign: 12e3 is more likely a code than a number.
 _FLOAT = re.compile(
@@ -17,9 +21,11 @@ _DOUBTFUL_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 
 def typed_column(cells: list[str]) -> Sequence[Cell]:
-    """Integers or floats if every cell is one without loss, or else text. Empty cells are None."""
+    """Booleans or numbers if every cell is one without loss, or else text. Empty cells are None."""
     numbers = ["" if cell.lower() in _MISSING else cell for cell in cells]
     filled = [number for number in numbers if number]
+    if filled and all(cell.lower() in _BOOLEANS for cell in filled):
+        return [_BOOLEANS.get(cell.lower()) for cell in numbers]
     if filled and all(map(_INTEGER.fullmatch, filled)):
         return [int(number) if number else None for number in numbers]
     # 1,234 is read only where another cell shows what a comma means.
@@ -33,9 +39,10 @@ def typed_column(cells: list[str]) -> Sequence[Cell]:
 
 
 def stray_text(cells: Sequence[Cell]) -> str | None:
-    """The first cell that keeps a column of mostly numbers from being numbers."""
+    """The first cell that keeps a column of mostly numbers or booleans from being those."""
     texts = [cell for cell in cells if isinstance(cell, str) and cell.lower() not in _MISSING]
-    strays = [text for text in texts if not text.isdigit() and typed_column([text]) == [text]]
+    odd = {text for text in set(texts) if not text.isdigit() and typed_column([text]) == [text]}
+    strays = [text for text in texts if text in odd]
     return strays[0] if 0 < len(strays) <= len(texts) / 2 else None
 
 

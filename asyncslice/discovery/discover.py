@@ -4,16 +4,35 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from asyncslice.discovery.cases import Cohort, Pairing, failure_error
+from asyncslice.discovery.accounting import (
+    look_around,
+    warn_of_copies,
+    warn_of_left_out,
+    warn_of_unlisted,
+)
+from asyncslice.discovery.attributes import join_own_tables, join_table
+from asyncslice.discovery.cases import Cohort, failure_error
+from asyncslice.discovery.datalist import (
+    has_dataset_key,
+    has_sections,
+    pair_datalist,
+    pair_dataset_key,
+)
+from asyncslice.discovery.description import DESCRIPTION_NAME, borrow_names, read_description
+from asyncslice.discovery.frames import split_frames
+from asyncslice.discovery.layouts.decathlon import pair_listed_cases
 from asyncslice.discovery.layouts.detection import detect_layout
 from asyncslice.discovery.manifest import read_manifest
-from asyncslice.discovery.patterns import FieldPatterns, match_patterns, parse_patterns
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.patterns import FieldPatterns, Pattern, match_patterns, parse_patterns
+from asyncslice.discovery.roles import choose_labels
+from asyncslice.discovery.walk import Listing, unusable, walk
 from asyncslice.errors import ConversionError, UsageError
-from asyncslice.formats.nifti.names import extension, stem
+from asyncslice.formats.names import extension, is_unreadable, stem
 
-_TABLES = (".csv", ".tsv", ".tab", ".txt")
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_TABLES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z")
+_TAKE_IN = "--field NAME=PATTERN takes in any scan."
 
 
 def discover(
@@ -24,19 +43,18 @@ def discover(
     allow_unlabelled: bool = False,
     attributes: str | os.PathLike[str] | None = None,
     frames: str | None = None,
-    series: str | Sequence[str] | Mapping[str, str] | None = None,
+    series: FieldPatterns | None = None,
     skip_errors: bool = False,
     known_roles: Mapping[str, bool] | None = None,
-    known_classes: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Cohort:
-    """Pair the files of a source by patient id. No scan is opened.
+    """Pair the files of a source by patient id. A few scans may be read, to tell their roles.
 
     Args:
-        source: A NIfTI file, a folder or a CSV manifest.
+        source: A scan, a folder, a CSV manifest or a JSON datalist.
         field: Patterns that replace the detection of a folder's layout, as "NAME=PATTERN" texts
             or as a mapping from each name to one pattern or to one per channel.
         label: The fields that are label maps; "none" or an empty list for no field. By default,
-            the field `label` if there is one.
+            those whose name or voxels say so.
         allow_unlabelled: Keep the patients that have no file for a label field.
         attributes: A table whose columns are joined to the patients by id.
         frames: "patients" makes each time frame of a 4D file a patient.
@@ -44,22 +62,38 @@ def discover(
         skip_errors: List incomplete patients in `Cohort.failures`, and do not raise.
         known_roles: By field, whether an existing store has it as a label map. Only `label`
             overrules this.
-        known_classes: An existing store's `class_names`. Merged masks keep these values, and new
-            classes take the values after them.
     """
     path = absolute(source)
     patterns = parse_patterns(field)
-    if not path.exists():
-        raise ConversionError(f"The source {path} does not exist. Check the path.")
-    if path.is_dir():
-        pairing = match_patterns(path, patterns) if patterns else detect_layout(path)
-    elif patterns:
+    if frames not in (None, "channels", "patients"):
+        raise UsageError(f"frames is 'patients' or 'channels'; got {frames!r}.")
+    if problem := unusable(path):
+        hint = " Check the path." if problem.endswith("does not exist.") else ""
+        raise ConversionError(f"The source {problem}{hint}")
+    if patterns and not path.is_dir():
         raise UsageError(f"--field patterns apply to a folder, but {path} is a file.")
+    roles = known_roles or {}
+    if path.name.lower() == DESCRIPTION_NAME and _describes_its_folder(path, allow_unlabelled):
+        path = path.parent
+    if patterns:
+        pairing = _read_patterns(path, patterns)
+    elif path.is_dir():
+        keep_roles = bool(roles) and not any(roles.values())
+        pairing = _read_folder(path, series, frames == "patients", keep_roles)
     else:
-        pairing = _read_file(path)
-    cohort = pairing.finish(
-        parse_labels(label), allow_unlabelled, known_roles or {}, known_classes or {}
-    )
+        pairing = _read_file(path, series)
+    labels = choose_labels(pairing, parse_labels(label), roles)
+    warn_of_copies(pairing)
+    if path.is_dir():
+        borrow_names(pairing, labels)
+    cohort = pairing.finish(labels, allow_unlabelled)
+    if frames == "patients":
+        cohort = split_frames(cohort)
+    table = None if not attributes else absolute(attributes)
+    if path.is_dir():
+        cohort = join_own_tables(cohort, [path, pairing.root], table)
+    if table is not None:
+        cohort = join_table(cohort, table)
     if cohort.failures and not (skip_errors and cohort.cases):
         remedy = f"The source was read as: {cohort.layout}. If that is wrong, describe it with "
         raise failure_error(
@@ -85,17 +119,58 @@ def parse_labels(label: str | Sequence[str] | None) -> list[str] | None:
     return sorted({label} - {"none"} if isinstance(label, str) else set(label) - {"none"})
 
 
-def _read_file(path: Path) -> Pairing:
+def _describes_its_folder(path: Path, allow_unlabelled: bool) -> bool:
+    """Whether a dataset.json stands for its folder, and not for the datalist in it.
+
+    The Decathlon's lists its test images, which only `allow_unlabelled` could take.
+    """
+    if not has_sections(read_description(path)):
+        return True
+    return not allow_unlabelled and (path.parent / "imagesTr").is_dir()
+
+
+def _read_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
+    listings: dict[Path, Listing] = {}
+    pairing = match_patterns(root, patterns, listings)
+    remedy = "No --field pattern matches them."
+    if root not in listings:
+        look_around(pairing, root, remedy)
+    for folder, listing in listings.items():
+        if folder == root or ".." in folder.parts or not folder.is_relative_to(root):
+            warn_of_left_out(pairing, listing, remedy)
+    return pairing
+
+
+def _read_folder(
+    root: Path, series: FieldPatterns | None, by_frame: bool, keep_roles: bool
+) -> Pairing:
+    listing = walk(root).whole()
+    if listing.scans == [Path()] and not listing.dicom:
+        return _read_scan(root)
+    pairing = None if listing.scans else pair_listed_cases(root)
+    pairing = pairing or detect_layout(listing, by_frame, keep_roles)
+    warn_of_left_out(pairing, listing, _TAKE_IN)
+    return pairing
+
+
+def _read_file(path: Path, series: FieldPatterns | None) -> Pairing:
     name = path.name.lower()
     if name.endswith(_TABLES):
         return read_manifest(path)
-    if name == "dataset.json":
-        return detect_layout(path.parent)
-    if name.endswith(_WORKBOOKS):
-        raise ConversionError(f"{path} is a workbook. Save its sheet as CSV, and convert that.")
+    if name.endswith(".json"):
+        description = read_description(path)
+        pairing = (pair_dataset_key if has_dataset_key(description) else pair_datalist)(description)
+        warn_of_unlisted(pairing, path)
+        return pairing
     if name.endswith(_ARCHIVES):
         raise ConversionError(f"{path} is an archive. Unpack it, and convert the folder.")
+    if is_unreadable(name):
+        raise ConversionError(f"{path} is in a format that cannot be read. Convert it to NIfTI.")
+    return _read_scan(path)
+
+
+def _read_scan(path: Path) -> Pairing:
     pairing = Pairing(path.parent, "a single scan")
     pairing.expect("image", path.name)
-    pairing.add(stem(path.name) if extension(name) else path.stem, "image", path)
+    pairing.add(stem(path.name) if extension(path.name) else path.stem, "image", path)
     return pairing

@@ -1,27 +1,36 @@
-"""Listing NIfTI files, and what their names tell."""
+"""What the names of files and folders tell."""
 
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
 
-from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.names import extension, pair_files
+from asyncslice.formats.names import extension
 
-_OTHER_FORMATS = (".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mnc", ".dcm")
 _SEPARATORS = "-_. "
 _LABEL_WORDS = (
     r"(?:segmentation|segm?|ma?sk|label|labelmap|lbl|gt|ground[-_ ]?truth|truth|annotation)s?"
 )
+_LIKELY_LABEL_WORDS = r"(?:contour|roi|voi|manual|[gcp]tv|dseg|(?:rt)?struct|delineation)s?"
+_SPLIT_WORDS = r"(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?)(?:data|set)?"
 _IMAGE_WORDS = r"(?:image|imaging|img|volume|vol|scan|data|raw|orig|ct|mri?)s?"
 _MODALITY_WORDS = (
     r"t1(?:w|n|c|ce|gd)?|t2(?:w|f|star)?|flair|pd|dwi|adc|hbv|swi|ct|cta|ctres|pet|pt|suv"
 )
 
 
-def is_other_format(name: str) -> bool:
-    """Whether a name is that of a scan in a format other than NIfTI."""
-    return name.lower().endswith(_OTHER_FORMATS)
+def telling_stem(name: str) -> str:
+    """A name without its extension, but with the role in "p1.seg.nrrd"."""
+    ending = extension(name)
+    return name.removesuffix(ending) + ".seg" * ending.lower().startswith(".seg.")
+
+
+def is_split_name(name: str) -> bool:
+    """Whether one of a name's words is that of a part of a dataset, such as "training"."""
+    return _has_word(name, _SPLIT_WORDS)
+
+
+def may_be_label_name(name: str) -> bool:
+    """Whether a name has a word that label maps often have, and images sometimes."""
+    return _has_word(name, f"{_LABEL_WORDS}|{_LIKELY_LABEL_WORDS}")
 
 
 def is_label_name(name: str) -> bool:
@@ -41,8 +50,8 @@ def is_role(name: str) -> bool:
 
 
 def without_label_role(name: str) -> str:
-    """The id in "p1_seg" or "segmentation-3"; any other name as it is."""
-    return _without_role(name, _LABEL_WORDS)
+    """The id in "p1_seg", "p1-Segmentation-label" or "mask-3"; any other name as it is."""
+    return _without_role(name, rf"{_LABEL_WORDS}(?:[{_SEPARATORS}]+{_LABEL_WORDS})*")
 
 
 def without_image_role(name: str) -> str:
@@ -67,49 +76,20 @@ def without_id(name: str, patient: str) -> str:
     return name.removeprefix(patient).removesuffix(patient).strip(_SEPARATORS)
 
 
-def list_scans(root: Path) -> list[Path]:
-    """Every scan below a folder, relative to it and sorted.
-
-    A pair is listed by its .hdr, and a wrapped scan by its folder, whose name is the telling one.
-    """
-    return sorted(path.relative_to(root) for path in _walk(root, frozenset()))
+def common_start(names: list[str]) -> str:
+    """The text that all names begin with."""
+    return os.path.commonprefix(names)  # noqa: RUF071 (these are no paths)
 
 
-def unwrapped(path: Path) -> Path:
-    """The file in a wrapper, or else the path itself.
-
-    Some archivers unpack p1.nii.gz to a folder p1.nii, with the scan in it under its former name.
-    """
-    if extension(path.name) and os.path.isdir(path):  # noqa: PTH112 (this one never raises)
-        scans = list_scans(path)
-        if len(scans) == 1:
-            return unwrapped(path / scans[0])
-    return path
-
-
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    # Links are followed, since datasets are often assembled from them, but not in a circle.
-    if real in ancestors or (ancestors and (folder / "zarr.json").exists()):
-        return
-    try:
-        with os.scandir(folder) as entries:
-            visible = [
-                (entry.name, entry.is_dir())
-                for entry in entries
-                if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "lost+found")
-            ]
-    except OSError as error:
-        raise ConversionError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    for name, is_folder in visible:
-        path = folder / name
-        if is_folder:
-            scans = list(_walk(path, ancestors | {real}))
-            yield from [path] if extension(name) and len(scans) == 1 else scans
-        elif extension(name):
-            header, _ = pair_files(path)
-            if header == path or not header.exists():
-                yield path
+def base_names(names: set[str]) -> dict[str, str]:
+    """For each name that is another with words before or after it, the other: p1 for p1_gtv."""
+    bases = {}
+    for name in names:
+        cuts = [match.start() for match in re.finditer(f"[{_SEPARATORS}]", name)]
+        parts = [name[:cut] for cut in cuts] + [name[cut + 1 :] for cut in cuts]
+        if base := next((part for part in parts if part in names), None):
+            bases[name] = base
+    return bases
 
 
 def _has_word(name: str, words: str) -> bool:

@@ -6,15 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from asyncslice.discovery.cases import Pairing
-from asyncslice.discovery.names import list_scans, unwrapped
+from asyncslice.discovery.accounting import some
+from asyncslice.discovery.columns import typed_column
+from asyncslice.discovery.names import telling_stem
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.walk import Listing, unusable, walk
 from asyncslice.errors import ConversionError, UsageError
-from asyncslice.formats.nifti.names import extension, stem
+from asyncslice.formats.names import extension, format_name, stem
 
 FieldPatterns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-_WILDCARD = re.compile(r"(\{patient\}|\{class\}|\*\*/|\*|\?)")
+_WILDCARD = re.compile(r"(\{\w+\}|\*\*/|\*|\?)")
 _GLOBS = {"**/": "(?:[^/]+/)*", "*": "[^/]*", "?": "[^/]"}
 _EXAMPLE = "--field 'image={patient}/ct.nii.gz'"
+SESSIONS_NOTE = (
+    "Each session is a patient. To keep a person's sessions together, split the dataset with "
+    'group_by="subject".'
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,15 @@ class Pattern:
         return f"{self.field}={self.text}"
 
 
+@dataclass(frozen=True)
+class _Match:
+    """A file, the position of the pattern that takes it, and what the placeholders stand for."""
+
+    path: Path
+    pattern: int
+    captures: dict[str, str]
+
+
 def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
     """Check patterns given in any of the accepted forms."""
     if isinstance(patterns, Mapping):
@@ -37,11 +53,15 @@ def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
     parsed = []
     for text in texts:
         name, _, path = (part.strip() for part in text.partition("="))
-        unknown = set(re.findall(r"\{[^{}]*\}", path)) - {"{patient}", "{class}"}
-        if not name or "{patient}" not in path or unknown:
+        placeholders = re.findall(r"\{([^{}]*)\}", path)
+        if (
+            not name
+            or "patient" not in placeholders
+            or not all(map(str.isidentifier, placeholders))
+        ):
             raise UsageError(
                 f"The field {text!r} is not NAME=PATTERN with {{patient}} for the id, as in "
-                f"{_EXAMPLE}. The only other placeholder is {{class}}."
+                f"{_EXAMPLE}. Any other placeholder is one word, such as {{class}} or {{site}}."
             )
         parsed.append(Pattern(name, path.replace("\\", "/")))
     counts = Counter(pattern.field for pattern in parsed)
@@ -51,61 +71,110 @@ def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
     return parsed
 
 
-def match_patterns(root: Path, patterns: list[Pattern]) -> Pairing:
-    """Give each file to the most specific of the patterns that match it."""
+def match_patterns(root: Path, patterns: list[Pattern], listings: dict[Path, Listing]) -> Pairing:
+    """Give each file to the most specific of the patterns that match it.
+
+    Args:
+        listings: By folder, what is known to lie in it. The folders that are walked are added.
+    """
     pairing = Pairing(root, "--field patterns")
-    listings: dict[Path, dict[Path, list[str]]] = {}
-    claims: dict[Path, list[tuple[int, re.Match[str]]]] = defaultdict(list)
+    claims: dict[Path, list[_Match]] = defaultdict(list)
     for number, pattern in enumerate(patterns):
         # A pattern without an extension matches them all, and `.*` or `.nii*` means the same.
         folder, rest = _split_fixed(root, re.sub(r"\.(nii)?\*$", "", pattern.text))
         if folder not in listings:
-            listings[folder] = _names_of_scans(folder) if folder.is_dir() else {}
-        regex, spelled = _compile(rest), str if extension(rest) else stem
-        matches = {
-            path: match
-            for path, names in listings[folder].items()
-            if (match := next(filter(None, map(regex.fullmatch, map(spelled, names))), None))
-        }
-        if not matches:
-            examples = ", ".join(path.as_posix() for path in list_scans(root)[:4]) or "no scans"
+            listings[folder] = _walk_start(folder)
+        found = _find(listings[folder], rest)
+        if not found:
+            held = walk(root)
             raise ConversionError(
-                f"--field {pattern} matches no NIfTI file. Patterns are relative to {root}, which "
-                f"holds: {examples}."
+                f"--field {pattern} matches no scan that can be read. Patterns are relative to "
+                f"{root}, which holds: {some(held.scans + held.unreadable) or 'no scans'}."
             )
-        for path, match in matches.items():
-            claims[folder / path].append((number, match))
+        for path, captures in found.items():
+            claims[folder / path].append(_Match(folder / path, number, captures))
         pairing.expect(pattern.field, pattern.text, "" if "{class}" in rest else str(number))
-
-    for path, rivals in claims.items():
-        # `{patient}.nii` also matches p1_seg.nii, which is meant for `{patient}_seg.nii`.
-        best = max(_specificity(patterns[number]) for number, _ in rivals)
-        for number, match in rivals:
-            pattern = patterns[number]
-            if _specificity(pattern) < best:
-                continue
-            if "class" in match.groupdict():
-                pairing.add_mask(match["patient"], pattern.field, path, match["class"])
-            else:
-                pairing.add(match["patient"], pattern.field, path, str(number))
+    # `{patient}.nii` also matches p1_seg.nii, which is meant for `{patient}_seg.nii`.
+    specificity = [len(_WILDCARD.sub("", telling_stem(pattern.text))) for pattern in patterns]
+    matches = []
+    for rivals in claims.values():
+        best = max(specificity[match.pattern] for match in rivals)
+        matches += [match for match in rivals if specificity[match.pattern] == best]
+    _add_matches(pairing, patterns, matches)
     return pairing
 
 
-def _names_of_scans(folder: Path) -> dict[Path, list[str]]:
-    """What a pattern may call each scan: a wrapped one goes by its folder, or else by its file."""
-    names = {}
-    for path in list_scans(folder):
-        file = unwrapped(folder / path).relative_to(folder)
-        names[path] = [one.as_posix() for one in dict.fromkeys([path, file])]
-    return names
+def _walk_start(folder: Path) -> Listing:
+    problem = unusable(folder)
+    if problem and not problem.endswith("does not exist."):
+        raise ConversionError(problem)
+    return walk(folder).whole() if folder.is_dir() else Listing(folder)
+
+
+def _find(listing: Listing, text: str) -> dict[Path, dict[str, str]]:
+    """The scans that a pattern matches, each with its captures."""
+    regex, ending = _compile(stem(text)), extension(text).lower()
+    # A pair is listed by its header, whichever half the pattern names.
+    endings = (ending, ending.replace(".img", ".hdr"))
+    is_dicom = format_name(text) == "dicom"
+    found = {}
+    for path in listing.dicom_files() if is_dicom else listing.scans:
+        # A wrapped scan goes by its folder, or else by its file.
+        names = [one.as_posix() for one in (path, listing.wrapped.get(path)) if one and one.parts]
+        if ending:
+            names = [stem(name) for name in names if extension(name).lower() in endings]
+        else:
+            names = [spelled(name) for name in names for spelled in (stem, telling_stem)]
+        if match := next(filter(None, map(regex.fullmatch, names)), None):
+            found[path] = match.groupdict()
+    return _as_series(found) if is_dicom else found
+
+
+def _as_series(found: dict[Path, dict[str, str]]) -> dict[Path, dict[str, str]]:
+    """Several files of one folder and one patient, as in `{patient}/CT/*.dcm`, are a series."""
+    keys = {path: (path.parent, *captures.values()) for path, captures in found.items()}
+    counts = Counter(keys.values())
+    return {path.parent if counts[key] > 1 else path: found[path] for path, key in keys.items()}
+
+
+def _add_matches(pairing: Pairing, patterns: list[Pattern], matches: list[_Match]) -> None:
+    """Where anyone has several sessions, each session is a patient."""
+    sessions: dict[str, set[str]] = defaultdict(set)
+    for match in matches:
+        if "session" in match.captures:
+            sessions[match.captures["patient"]].add(match.captures["session"])
+    by_session = any(len(found) > 1 for found in sessions.values())
+    captured: dict[str, dict[str, str]] = defaultdict(dict)
+    for match in matches:
+        captures, name = dict(match.captures), patterns[match.pattern].field
+        subject, class_name = captures.pop("patient"), captures.pop("class", None)
+        patients = [subject]
+        if by_session and subject in sessions:
+            # A pattern without {session} gives its file to each of the subject's sessions.
+            own = [captures["session"]] if "session" in captures else sorted(sessions[subject])
+            patients = [f"{subject}_{session}" for session in own]
+        for patient in patients:
+            if class_name is None:
+                pairing.add(patient, name, match.path, str(match.pattern))
+            else:
+                pairing.add_mask(patient, name, match.path, class_name)
+            if by_session:
+                pairing.attributes[patient] = {"subject": subject}
+            for key, text in captures.items():
+                if (other := captured[key].setdefault(patient, text)) != text:
+                    pairing.failures[patient] = (
+                        f"Its files give {{{key}}} as both {other!r} and {text!r} ({match.path}). "
+                        "Use * for a part that may differ, or {session} to make a patient of each."
+                    )
+    for key, texts in captured.items():
+        for patient, value in zip(texts, typed_column(list(texts.values())), strict=True):
+            pairing.attributes.setdefault(patient, {})[key] = value
+    if by_session:
+        pairing.notes.append(SESSIONS_NOTE)
 
 
 def _listed(value: str | Sequence[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
-
-
-def _specificity(pattern: Pattern) -> int:
-    return len(_WILDCARD.sub("", stem(pattern.text)))
 
 
 def _split_fixed(root: Path, text: str) -> tuple[Path, str]:
@@ -117,13 +186,16 @@ def _split_fixed(root: Path, text: str) -> tuple[Path, str]:
 
 def _compile(text: str) -> re.Pattern[str]:
     pieces, seen = [], set()
-    for piece in _WILDCARD.split(stem(text)):
-        if piece in ("{patient}", "{class}"):
-            name = piece.strip("{}")
-            pieces.append(f"(?P={name})" if name in seen else f"(?P<{name}>[^/]+)")
-            seen.add(name)
+    for number, piece in enumerate(_WILDCARD.split(text)):
+        name = piece[1:-1]
+        if number % 2 == 0:
+            pieces.append(re.escape(piece))
+        elif piece in _GLOBS:
+            pieces.append(_GLOBS[piece])
+        elif name in seen:
+            pieces.append(f"(?P={name})")
         else:
-            pieces.append(_GLOBS.get(piece, re.escape(piece)))
-    # A pair is listed by its header, whichever half the pattern names.
-    ending = re.escape(extension(text).lower()).replace("img", "(?:img|hdr)")
-    return re.compile("".join(pieces) + f"(?i:{ending})")
+            # In `{site}_{patient}`, leeds_case_01 is case_01 of leeds.
+            pieces.append(f"(?P<{name}>[^/]+{'' if name in ('patient', 'class') else '?'})")
+            seen.add(name)
+    return re.compile("".join(pieces))

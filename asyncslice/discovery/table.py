@@ -1,20 +1,34 @@
 """Reading a CSV file however a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from asyncslice.discovery.columns import Cell, stray_text, typed_column
+from asyncslice.discovery.text import read_text
 from asyncslice.errors import ConversionError
+from asyncslice.formats.names import extension
 
+SIZE_LIMIT = 64 * 2**20
+CELL_LIMIT = 10_000_000
+ROW_LIMIT = 2_000_000
+COLUMN_LIMIT = 20_000
+ID_COLUMNS = (
+    *("patient", "id", "case", "subject"),
+    *(
+        name + tail
+        for name in ("patient", "case", "subject", "participant", "image")
+        for tail in ("_id", "id", "-id")
+    ),
+)
 _DELIMITERS = ",;\t|"
-_CODE_PAGES = [
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
-    *("cp932", "gbk", "cp949", "cp950", "mac_roman"),
-]
+_HEADER_SEARCH_ROWS = 1000
+_HEADER_SEARCH_CHARACTERS = 2**20
 # Characters that exports and web pages leave in a cell, and that nobody can see there.
 _INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\0\x1a\u200b\ufeff")
 
@@ -25,112 +39,156 @@ class Table:
 
     Attributes:
         columns: Names in lower case, with underscores for spaces.
-        key: The position of the column by which the header was found.
+        key: The position of the column of patient ids.
         rows: By line number, one stripped text per column.
-        guessed_encoding: The code page, where the file is not Unicode.
+        notes: The encoding, where the file is not Unicode.
     """
 
+    path: Path
     columns: list[str]
     key: int
     rows: dict[int, list[str]]
-    guessed_encoding: str | None
+    notes: list[str]
 
 
-def read_table(path: Path, keys: Sequence[str], confirms: Callable[[str], bool]) -> Table:
-    """Read the table whose header has one of the `keys`, the earlier ones preferred.
+@dataclass(frozen=True)
+class TypedTable:
+    """A table of patient ids and typed columns, each with one value per row.
 
-    Args:
-        confirms: Whether a cell is known to be spelled rightly. It tells code pages apart.
+    Attributes:
+        lines: Each row's line in the file.
+        warnings: Columns of numbers that stay text, and rows without an id.
     """
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ConversionError(f"{path} cannot be read: {error.strerror}.") from error
 
-    def confirmed_cells(table: Table) -> int:
-        return sum(
-            confirms(cell) for row in table.rows.values() for cell in row if not cell.isascii()
-        )
-
-    text = decode_unicode(data)
-    if text is not None:
-        return _parse(path, text, keys, None)
-    tables = [_parse(path, data.decode(page), keys, page) for page in _likely_code_pages(data)]
-    if not tables:
-        raise ConversionError(f"{path} is not text in a known encoding. Save it as CSV UTF-8.")
-    return max(tables, key=confirmed_cells)
+    patients: list[str]
+    lines: list[int]
+    columns: dict[str, Sequence[Cell]]
+    notes: list[str]
+    warnings: list[str]
 
 
-def decode_unicode(data: bytes) -> str | None:
-    """The text in UTF-8, UTF-16 or UTF-32, with or without a byte order mark; or else None."""
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:64]:
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return None
+def read_typed_table(path: Path) -> TypedTable:
+    """Read a CSV with a column of patient ids. Rows may share an id.
+
+    Raises:
+        ConversionError: The file is no such table, or is past a limit.
+    """
+    table = read_table(path)
+    return type_columns(table, range(len(table.columns)))
 
 
-def _likely_code_pages(data: bytes) -> list[str]:
-    from charset_normalizer import from_bytes  # Slow to import, and seldom needed.
-
-    matches = from_bytes(data, cp_isolation=_CODE_PAGES, threshold=1.0)
-    noise = {page: match.chaos for match in matches for page in match.could_be_from_charset}
-    # A few names are too little for a guess at the language, so the commoner page wins a near tie.
-    return sorted((page for page in _CODE_PAGES if page in noise), key=lambda p: noise[p] > 0.1)
-
-
-def _parse(path: Path, text: str, keys: Sequence[str], encoding: str | None) -> Table:
-    readings = [_split(path, text, delimiter) for delimiter in _DELIMITERS]
-    headers = [
-        (line, [_column_name(cell) for cell in row], rows)
-        for rows in readings
-        for line, row in rows.items()
-        if sum(map(bool, row)) > 1 and any(_column_name(cell) in keys for cell in row)
-    ]
-    if not headers:
-        first = text.strip().partition("\n")[0].strip()[:80]
-        raise ConversionError(
-            f"{path} has no header row with a column named {', '.join(keys[:3])} or {keys[3]} "
-            f"beside columns of paths. Its first line is {first!r}. Add one such as "
-            "`patient,image,label`."
-        )
-    start, columns, rows = min(headers, key=lambda header: (header[0], -len(header[1])))
-    body = {}
-    for line, row in rows.items():
-        if line <= start or not any(row) or [_column_name(cell) for cell in row] == columns:
+def type_columns(table: Table, positions: Sequence[int]) -> TypedTable:
+    """The named columns among `positions`, for the rows that have an id."""
+    rows = {line: row for line, row in table.rows.items() if row[table.key]}
+    warnings = []
+    if idle := [line for line in table.rows if line not in rows]:
+        more = f" and {len(idle) - 1} more have" if idle[1:] else " has"
+        warnings.append(f"Left out of {table.path}: line {idle[0]}{more} no patient id.")
+    columns, uses = {}, Counter(table.columns)
+    for position in positions:
+        name = table.columns[position]
+        if position == table.key or not name:
             continue
-        if any(row[len(columns) :]):
+        if uses[name] > 1:
+            raise ConversionError(f"{table.path} has two columns named {name!r}. Rename one.")
+        cells = [row[position] for row in rows.values()]
+        if table.path.name == "participants.tsv":
+            # BIDS writes every missing value so, in columns of text too.
+            cells = ["" if cell == "n/a" else cell for cell in cells]
+        columns[name] = typed_column(cells)
+        if text := stray_text(columns[name]):
+            warnings.append(
+                f"The column {name!r} of {table.path} stays text, since {text!r} is not plainly a "
+                "number or a boolean like the others."
+            )
+    patients = [row[table.key] for row in rows.values()]
+    return TypedTable(patients, list(rows), columns, table.notes, warnings)
+
+
+def read_table(path: Path) -> Table:
+    """Read the table whose header has one of `ID_COLUMNS`, the earlier ones preferred."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ConversionError(f"{path} is a workbook. Save its sheet as CSV, and use that.")
+    notes: list[str] = []
+    text = read_text(path, SIZE_LIMIT, notes)
+    start, columns, delimiter = _find_header(path, text)
+    lines = max(text.count("\n"), text.count("\r"))
+    cells = max(lines * len(columns), text.count(delimiter))
+    if lines > ROW_LIMIT or len(columns) > COLUMN_LIMIT or cells > CELL_LIMIT:
+        raise ConversionError(
+            f"{path} has {lines:,} lines and {len(columns):,} columns. The limits are "
+            f"{ROW_LIMIT:,} lines, {COLUMN_LIMIT:,} columns and {CELL_LIMIT:,} cells. Remove what "
+            "is not needed."
+        )
+    key = columns.index(next(name for name in ID_COLUMNS if name in columns))
+    rows, width = {}, len(columns)
+    for line, row in _rows(path, text, delimiter):
+        if line <= start or not any(row):
+            continue
+        if any(row[width:]):
             raise ConversionError(
-                f"{path}, line {line}, has {len(row)} cells under {len(columns)} column names. "
+                f"{path}, line {line}, has {len(row)} cells under {width} column names. "
                 "Put quotes around cells that contain the delimiter."
             )
-        body[line] = (row + [""] * len(columns))[: len(columns)]
-    return Table(
-        columns, columns.index(next(key for key in keys if key in columns)), body, encoding
-    )
+        row = (row + [""] * (width - len(row)))[:width]
+        if _column_name(row[key]) == columns[key] and list(map(_column_name, row)) == columns:
+            continue
+        # An open quote takes the rows below it into its cell, delimiters and all.
+        if any("\n" in cell and _holds_a_row(cell, delimiter, width) for cell in row):
+            raise ConversionError(
+                f"{path} has a cell that spans several rows, up to line {line}. Look for an "
+                "unclosed quote above it."
+            )
+        rows[line] = row
+    return Table(path, columns, key, rows, notes)
 
 
-def _split(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
+def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
+    """Prose has a space after its commas, and the rows of a table seldom do."""
+    lines = cell.split("\n")[1:]
+    return any(
+        line.count(delimiter) >= width - 1 and f"{delimiter} " not in line for line in lines
+    ) or any(extension(part.strip()) for line in lines for part in line.split(delimiter))
+
+
+def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
+    """The header's line, its names and the delimiter. Titles may stand above it."""
+    headers = []
+    for delimiter in _DELIMITERS:
+        rows = _rows(path, text[:_HEADER_SEARCH_CHARACTERS], delimiter)
+        try:
+            for line, row in islice(rows, _HEADER_SEARCH_ROWS):
+                names = list(map(_column_name, row))
+                if sum(map(bool, names)) > 1 and not set(names).isdisjoint(ID_COLUMNS):
+                    headers.append((line, names, delimiter))
+                    break
+        except ConversionError:
+            continue  # The wrong delimiter can make one overlong cell of a line.
+    if not headers:
+        first = text.lstrip()[:80].partition("\n")[0].strip()
+        raise ConversionError(
+            f"{path} has no header row with a column named patient, id, case or subject beside "
+            f"other columns. Its first line is {first!r}. Name the column of ids so."
+        )
+    return min(headers, key=lambda header: (header[0], -len(header[1])))
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = {}
     try:
         for row in reader:
-            rows[reader.line_num] = [_clean(cell) for cell in row]
+            yield reader.line_num, list(map(clean, row))
     except csv.Error as error:
         raise ConversionError(
             f"{path}, line {reader.line_num}, is not CSV ({error}). Look for an unclosed quote."
         ) from error
-    return rows
 
 
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip()
+def clean(cell: str) -> str:
+    """Text without invisible characters and outer spaces, and with its accents composed."""
+    if not (cell.isascii() and cell.isprintable()):
+        cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
+    return cell.strip()
 
 
 def _column_name(cell: str) -> str:

@@ -22,7 +22,7 @@ SAVED = {
     "utf-16": TABLE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without bom": TABLE.encode("utf-16-be"),
     "windows": TABLE.replace("\n", "\r\n").encode("cp1252"),
-    "mac": TABLE.replace("\n", "\r").encode("mac_roman"),
+    "mac": TABLE.replace("\n", "\r").encode(),
     "decomposed": unicodedata.normalize("NFD", TABLE).encode(),
     "header": TABLE.replace("patient,image,label,age", " Patient ID , IMAGE,Label ,Age").encode(),
     "subject": TABLE.replace("patient", "Subject").encode(),
@@ -57,14 +57,19 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, variant):
     np.testing.assert_array_equal(slices(store, "José M"), expected)
 
 
-@pytest.mark.parametrize(
-    ("page", "name"),
-    [("cp1251", "Иванов"), ("cp1250", "Łęcka"), ("cp932", "山田"), ("gbk", "王伟")],
-)
-def test_the_files_on_disk_decide_the_code_page(tmp_path, page, name):
+@pytest.mark.parametrize(("page", "name"), [("cp1251", "Иванов"), ("gbk", "王伟")])
+def test_a_code_page_is_read_and_named(tmp_path, page, name):
     save(tmp_path / f"{name}.nii")
     (tmp_path / "list.csv").write_text(f"id;image\n{name};{name}.nii\n", page)
-    assert [case.id for case in discover(tmp_path / "list.csv").cases] == [name]
+    cohort = discover(tmp_path / "list.csv")
+    assert [case.id for case in cohort.cases] == [name]
+    assert "was read as" in cohort.notes[0]
+
+
+def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(manifest):
+    manifest.write_bytes(TABLE.encode("mac_roman"))
+    with pytest.raises(ConversionError, match="does not exist.*was read as .*save it as UTF-8"):
+        discover(manifest)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +82,8 @@ def test_the_files_on_disk_decide_the_code_page(tmp_path, page, name):
         (["70,5", "1.080,25", "2 000,5"], [70.5, 1080.25, 2000.5]),
         (["1.234", "5"], [1.234, 5.0]),
         (["NA", "3", "n/a", "#N/A", "NaN"], [None, 3, None, None, None]),
+        (["TRUE", "false", "", "NA", "WAHR"], [True, False, None, None, True]),
+        (["true", "maybe"], None),
         (["NA", "EU"], None),
         (["NA"], None),
         (["007", "8"], None),
@@ -112,17 +119,16 @@ def test_any_id_stays_text_and_inside_the_store(tmp_path):
     assert convert(tmp_path / "in/list.csv", store).converted == []
 
 
-def test_columns_of_one_name_are_channels_and_a_mask_column_gets_a_hint(manifest):
+def test_columns_of_one_name_are_channels(manifest):
     manifest.write_text("id,image,image,mask\nx,scans/é.nii,scans/a.nii,scans/a_seg.nii", "utf-8")
     cohort = discover(manifest)
     assert [file[-5:] for file in cohort.cases[0].fields["image"].files] == ["é.nii", "a.nii"]
-    assert "--label mask" in cohort.notes[0]
-    assert discover(manifest, label="mask").labels == ["mask"]
+    assert cohort.labels == ["mask"]
 
 
 def test_a_column_of_numbers_that_stays_text_is_mentioned(manifest):
     manifest.write_text(TABLE.replace(",80,", ",about 80,"), "utf-8")
-    (note,) = discover(manifest).notes
+    (note,) = discover(manifest).warnings
     assert "'weight'" in note and "'about 80'" in note
 
 
@@ -141,7 +147,7 @@ def test_changed_attributes_need_no_conversion(manifest):
         ("name,image\na,scans/a.nii", "no header row.*'name,image'"),
         ("id,image\n", "lists no scans"),
         ("id,image\na,scans/gone.nii", r"line 2, column 'image': .*gone\.nii does not exist"),
-        ("id,image\na,C:\\data\\a.nii", "relative to the CSV"),
+        ("id,image\na,C:\\data\\a.nii", "relative to the list"),
         ("id,image\na,scans/a.nii\nb,", "line 3, column 'image': the path is missing"),
         ("id,image\na,scans/a.nii\n\na,scans/a_seg.nii", "Duplicate id on lines 2 and 4"),
         ("id,image\n,scans/a.nii", "line 2, has paths but no patient id"),

@@ -12,6 +12,8 @@ from asyncslice.conversion import convert
 from asyncslice.discovery import discover
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
 
+ignore_left_out = pytest.mark.filterwarnings("ignore:.*(left out|are missing|taken together)")
+
 # Per layout and patient: the image's files in channel order, then "|" and the label map.
 LAYOUTS = {
     "scans": {"a": "a.nii", "b.v2": "b.v2.nii.gz", "ct": "ct.nii"},
@@ -128,11 +130,12 @@ def test_layouts_are_paired_by_id(tmp_path, layout):
         ),
     ],
 )
+@ignore_left_out
 def test_dataset_json_names_classes_and_channels(tmp_path, description, encoding):
     files = "imagesTr/a_0000.nii imagesTr/a_0001.nii labelsTr/a.nii"
     source = save_all(tmp_path / "my set", f"{files} imagesTs/t_0000.nii imagesTs/t_0001.nii")
     (source / "dataset.json").write_text(json.dumps(description, ensure_ascii=False), encoding)
-    (note,) = convert(source, tmp_path / "store").notes
+    (note,) = convert(source, tmp_path / "store").cohort.warnings
     settings = catalog(tmp_path / "store").settings
     assert settings.class_names == {"label": {"0": "background", "2": "Zoné"}}
     assert settings.channel_names == {"image": ["T2", "ADC"]}
@@ -152,7 +155,7 @@ def test_a_channel_that_only_dataset_json_knows_is_missed(tmp_path):
 def test_a_partial_download_is_noted(tmp_path):
     save_all(tmp_path, "imagesTr/a.nii labelsTr/a.nii")
     (tmp_path / "dataset.json").write_text('{"numTraining": 41}')
-    assert "announces 41 training cases, but labelsTr has 1" in discover(tmp_path).notes[0]
+    assert "announces 41 training cases, but labelsTr has 1" in discover(tmp_path).warnings[0]
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"labels": {"liver": 1.5}}', '{"labels": 3}'])
@@ -174,6 +177,7 @@ def write_masks(folder, **rows):
 @pytest.mark.parametrize(
     "field", [None, ["image={patient}/ct.nii.gz", "label={patient}/segmentations/{class}.nii.gz"]]
 )
+@ignore_left_out
 def test_masks_merge_with_one_numbering_for_all_patients(tmp_path, field):
     write_masks(tmp_path / "in/s01", spleen=[0], aorta=[1], liver=[2, 3])
     write_masks(tmp_path / "in/s02", spleen=[4], liver=[])
@@ -182,7 +186,7 @@ def test_masks_merge_with_one_numbering_for_all_patients(tmp_path, field):
     assert names == {"label": {"1": "aorta", "2": "liver", "3": "spleen"}}
     assert (slices(tmp_path / "store", "s01", "label") == [3, 1, 2, 2, 0, 0]).all()
     assert (slices(tmp_path / "store", "s02", "label") == [0, 0, 0, 0, 3, 0]).all()
-    assert "'s02' has none for aorta" in summary.notes[0]
+    assert "'s02' has none for aorta" in summary.cohort.warnings[0]
 
 
 def test_overlapping_masks_are_reported(tmp_path):
@@ -192,6 +196,7 @@ def test_overlapping_masks_are_reported(tmp_path):
     assert (slices(tmp_path / "store", "s01", "label") == [0, 1, 2, 2, 0, 0]).all()
 
 
+@ignore_left_out
 def test_a_label_map_among_masks_is_not_flattened(tmp_path):
     save_all(tmp_path / "in", "s01/ct.nii s01/segmentations/all.nii")
     with pytest.raises(ConversionError, match=r"all\.nii should be the binary mask"):
@@ -248,7 +253,7 @@ def test_incomplete_patients_are_reported(tmp_path, files, message):
         "download/{p}/early.nii download/{p}/late.nii",
         "download/{p}_t1.nii download/{p}_t2.nii",
         "{p}/anat/{p}_T1w.nii {p}/{p}_lesion.nii",
-        "{p}/imaging.nii {p}/aggregated_MAJ_seg.nii {p}/aggregated_OR_seg.nii",
+        "{p}/imaging.nii {p}/rater1_seg.nii {p}/rater2_seg.nii",
         "{p}/anat/{p}_T1w.nii {p}/anat/{p}_FLAIR.nii derivatives/{p}/anat/{p}_mask.nii",
         "rawdata/{p}/ses-0001/{p}_ses-0001_dwi.nii derivatives/{p}/ses-0001/{p}_ses-0001_msk.nii",
     ],
@@ -299,6 +304,7 @@ def test_a_pattern_or_a_manifest_may_name_a_wrapped_scan_or_its_folder(tmp_path,
     assert pairing(discover(tmp_path / "cases.csv"), tmp_path) == expected
 
 
+@ignore_left_out
 def test_acdc_gives_a_patient_per_frame(tmp_path):
     source, expected = tmp_path / "database", {}
     for folder, frames in (("training/patient001", "01 12"), ("testing/patient101", "01 14")):
@@ -309,9 +315,11 @@ def test_acdc_gives_a_patient_per_frame(tmp_path):
     save_all(source, " ".join(expected.values()).replace("|", ""))
     summary = convert(source, tmp_path / "store")
     assert pairing(summary.cohort, source) == expected
-    assert record(tmp_path / "store", "patient101_frame14").attributes == {"subject": "patient101"}
-    assert re.search("group_by.*all of testing, training.*Left out.*_4d", str(summary.notes))
-    assert discover(source / "training").cases == summary.cohort.cases[:2]
+    attributes = record(tmp_path / "store", "patient101_frame14").attributes
+    assert attributes == {"subject": "patient101", "group": "testing"}
+    assert "group_by" in summary.cohort.notes[0]
+    assert re.search("all of testing, training.*Left out.*_4d", str(summary.cohort.warnings))
+    assert pairing(discover(source / "training"), source) == dict(list(expected.items())[:2])
 
 
 def test_the_validation_set_of_amos_comes_with_its_labels(tmp_path):
@@ -319,38 +327,16 @@ def test_the_validation_set_of_amos_comes_with_its_labels(tmp_path):
     save_all(tmp_path, "imagesTr/amos_0001.nii labelsTr/amos_0001.nii")
     save_all(tmp_path, expected["amos_0008"].replace("|", ""))
     (tmp_path / "dataset.json").write_text('{"labels": {"1": "spleen"}, "numTraining": 1}')
-    (note,) = discover(tmp_path).notes
+    (note,) = discover(tmp_path).warnings
     validation = discover(shlex.split(note.partition("run: ")[2])[1])
     assert pairing(validation, tmp_path) == expected
     assert validation.class_names == {"label": {"1": "spleen"}}
-    assert "labelsTr was left out" in discover(tmp_path / "imagesTr").notes[0]
-
-
-@pytest.mark.parametrize(
-    ("scan", "other", "named"),
-    [
-        ("images/a.nii", "labels/a.nrrd", "labels"),
-        ("imagesTr/a.nii", "labelsTr/.keep", "labelsTr"),
-        ("p1/ct.nii", "p1/tumor.seg.nrrd", "p1/tumor.seg.nrrd"),
-    ],
-)
-def test_labels_that_are_not_nifti_are_mentioned(tmp_path, scan, other, named):
-    save_all(tmp_path, scan)
-    (tmp_path / "labels.csv").touch()
-    assert discover(tmp_path).notes == []
-    (tmp_path / other).parent.mkdir(exist_ok=True)
-    (tmp_path / other).touch()
-    assert f"no label field, since {tmp_path / named} has" in discover(tmp_path).notes[0]
-
-
-def test_a_manifest_column_of_nrrd_files_is_mentioned(tmp_path):
-    (save_all(tmp_path, "a.nii") / "list.csv").write_text("id,image,label\na,a.nii,a.nrrd")
-    assert re.search("'label' .* not NIfTI", discover(tmp_path / "list.csv").notes[0])
+    assert "labelsTr was left out" in discover(tmp_path / "imagesTr").warnings[0]
 
 
 def test_merged_groups_of_patients_are_mentioned(tmp_path):
     save_all(tmp_path, "train/p1/p1_t1.nii test/p2/p2_t1.nii")
-    assert "all of test, train" in discover(tmp_path).notes[0]
+    assert "all of test, train" in discover(tmp_path).warnings[0]
 
 
 def test_a_clone_of_kits_without_its_images_is_named_as_such(tmp_path):
@@ -377,9 +363,9 @@ def test_patterns_add_channels_in_order_and_prefer_the_specific_match(tmp_path):
     [
         ({"field": "image=a.nii"}, UsageError, "{patient}"),
         ({"field": "{patient}.nii"}, UsageError, "NAME=PATTERN"),
-        ({"field": "image={patient}_{id}.nii"}, UsageError, "placeholder"),
+        ({"field": "image={patient}_{}.nii"}, UsageError, "placeholder"),
         ({"field": "slice={patient}.nii"}, UsageError, "rename"),
-        ({"field": "image=x/{patient}.nii"}, ConversionError, "matches no NIfTI file.*a.nii"),
+        ({"field": "image=x/{patient}.nii"}, ConversionError, "matches no scan.*a.nii"),
         ({"label": "mask"}, UsageError, "the fields are only image"),
     ],
 )
@@ -399,4 +385,4 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 
 def test_files_that_belong_to_no_field_are_mentioned(tmp_path):
     save_all(tmp_path, "c1/imaging.nii c1/segmentation.nii c1/instances/kidney_1.nii")
-    assert "Left out: c1/instances/kidney_1.nii" in discover(tmp_path).notes[0]
+    assert "c1/instances/kidney_1.nii" in discover(tmp_path).warnings[0]

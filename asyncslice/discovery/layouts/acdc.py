@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
-from asyncslice.discovery.cases import Pairing
-from asyncslice.discovery.layouts.flat import note_groups, note_left_out, pair_by_name
-from asyncslice.formats.nifti.names import stem
+from asyncslice.discovery.frames import frame_id
+from asyncslice.discovery.layouts.flat import mark_groups, pair_by_name
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.errors import ConversionError
+from asyncslice.formats.names import stem
+from asyncslice.formats.readers import inspect
 
 _FRAME, _LABEL, _SERIES = r"_frame\d+", r"_frame\d+_gt", "_4d"
 
@@ -16,18 +19,51 @@ def is_acdc(files: list[Path]) -> bool:
     return len(known) == len(files) and bool(_named(files, _FRAME))
 
 
-def pair_acdc(root: Path, files: list[Path]) -> Pairing:
-    """Each frame is a patient, and its attribute `subject` names the person."""
+def pair_acdc(root: Path, files: list[Path], by_frame: bool) -> Pairing:
+    """Each annotated frame is a patient, or `by_frame` each frame of the series."""
     pairing = Pairing(root, "ACDC, with a patient per frame")
-    frames = _named(files, _FRAME)
-    pairing.attributes = {name: {"subject": path.parent.name} for path, name in frames.items()}
+    if by_frame and _named(files, _SERIES):
+        folders = _add_series(pairing, files)
+    else:
+        frames = _named(files, _FRAME)
+        pair_by_name(pairing, frames, _named(files, _LABEL))
+        folders = {name: path.parent for path, name in frames.items()}
+    for patient, folder in folders.items():
+        pairing.attributes.setdefault(patient, {})["subject"] = folder.name
     pairing.notes.append(
         "Each frame is a patient. To keep a person's frames together, split the dataset with "
         'group_by="subject".'
     )
-    note_groups(pairing, [path.parent for path in files])
-    note_left_out(pairing, list(_named(files, _SERIES)))
-    return pair_by_name(pairing, frames, _named(files, _LABEL))
+    mark_groups(pairing, folders)
+    return pairing
+
+
+def _add_series(pairing: Pairing, files: list[Path]) -> dict[str, Path]:
+    """Give the annotated frames their label maps, and return each patient's folder."""
+    folders = {}
+    pairing.expect("image", "the _4d series")
+    for path, name in _named(files, _SERIES).items():
+        try:
+            count = inspect(pairing.root / path).channels
+        except ConversionError as error:
+            pairing.failures[name] = str(error)
+            continue
+        for frame in range(count):
+            patient = frame_id(name, frame)
+            pairing.add(patient, "image", path)
+            pairing.frames[patient] = frame
+            pairing.attributes[patient] = {"frame": frame}
+            folders[patient] = path.parent
+    for path, name in _named(files, _LABEL).items():
+        # ACDC counts its frames from 1.
+        frame = int(name.removesuffix("_gt").rpartition("_frame")[2]) - 1
+        pairing.expect("label", "a _gt file for this frame")
+        pairing.add(frame_id(path.parent.name + _SERIES, frame), "label", path)
+    # These are copies of frames of the series.
+    held = set(folders.values())
+    copies = (path for path in _named(files, _FRAME) if path.parent in held)
+    pairing.accounted.update(pairing.root / path for path in copies)
+    return folders
 
 
 def _named(files: list[Path], ending: str) -> dict[Path, str]:

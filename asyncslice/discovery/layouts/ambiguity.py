@@ -1,118 +1,165 @@
-"""Refusing a folder, with the patterns that would most likely read it."""
+"""Refusing a folder, with patterns that have been tried on it."""
 
 import re
 import shlex
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from asyncslice.discovery.names import (
-    is_label_name,
-    is_role,
-    split_last_word,
-    without_image_role,
-    without_label_role,
-)
+from asyncslice.discovery.accounting import left_out, some
+from asyncslice.discovery.content import Content, Survey
+from asyncslice.discovery.layouts.guesses import Groups, common, ranked_guesses
+from asyncslice.discovery.names import common_start, is_label_name, may_be_label_name
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.patterns import Pattern, match_patterns
+from asyncslice.discovery.walk import Listing, unwrapped
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.names import extension, stem
+from asyncslice.formats.names import extension
 
-_MOST_PATTERNS = 6
-# The places where a path may hold its patient's id.
-_ID_GUESSES: list[Callable[[Path], str]] = [
-    lambda path: stem(path.parts[0]),
-    lambda path: stem(path.name),
-    lambda path: without_image_role(without_label_role(stem(path.name))),
-    lambda path: split_last_word(stem(path.name))[0],
-    lambda path: re.sub(r"(?<=.)_\d{4}$", "", stem(path.name)),
-    lambda path: path.parent.name or stem(path.name),
-    lambda path: stem(path.name).partition("_")[0] or path.name,
-    lambda path: max(re.findall(r"\d+", stem(path.name)), key=len, default=stem(path.name)),
-]
-# A running number. Those of t1, of nnU-Net's _0000 and of a BIDS session are not ids.
-_RUNNING_NUMBER = re.compile(r"(?<![tT\d])(?<!ses-)(?!(?<=_)000\d$)\d")
+_MOST_PATTERNS = 8
+_MOST_GROUPS = 200
+_RATER = re.compile(r"rater|reader|expert|annotator|observer|aggregated", re.IGNORECASE)
 
 
 class AmbiguityError(Exception):
     """Says why a folder could be read in several ways."""
 
 
-def refusal(source: Path, wrapper: Path, files: list[Path], reason: str) -> ConversionError:
-    """The error for an ambiguous source, whose `files` all lie in its subfolder `wrapper`."""
-    guesses = [_common_patterns(files, guess) for guess in _ID_GUESSES]
-    patterns = sorted(min(guesses, key=lambda guess: _implausibility(guess, len(files))))
-    arguments = []
-    labels: list[str] = []
-    for pattern in patterns[:_MOST_PATTERNS]:
-        name = "image"
-        if is_label_name(pattern):
-            name = f"label{len(labels) + 1}" if labels else "label"
-            labels.append(name)
-        arguments.append(f"--field {shlex.quote(f'{name}={(wrapper / pattern).as_posix()}')}")
-    if len(labels) > 1:
-        arguments += [f"--label {name}" for name in labels]
-    advice = "In a pattern, {class} merges a binary mask per class."
-    if all(len(path.parts) == 1 for path in files):
-        each = f"image={(wrapper / '{patient}').as_posix()}"
-        advice = f"To take each file as a patient, pass --field {shlex.quote(each)}."
-    return ConversionError(
+@dataclass(frozen=True)
+class Suggestion:
+    """Patterns, and what comes of them.
+
+    Attributes:
+        is_certain: Whether they take every scan, as one image and one label map by its voxels.
+    """
+
+    arguments: list[str]
+    pairing: Pairing
+    left_out: list[Path]
+    incomplete: list[str]
+    has_labels: bool
+    is_certain: bool
+
+
+def suggest(
+    listing: Listing, wrapper: Path, files: list[Path], survey: Survey
+) -> Suggestion | None:
+    """The most plausible patterns for `files`, which lie in `wrapper`, that mix up no roles."""
+    for groups in ranked_guesses(files):
+        if len(groups) > _MOST_GROUPS:
+            groups = common(groups)
+        if len(groups) <= _MOST_GROUPS and (found := _try(listing, wrapper, groups, survey)):
+            return found
+    return None
+
+
+def refusal(
+    source: Path, reason: str, suggestion: Suggestion | None, each_file: Path | None
+) -> ConversionError:
+    """The error for an ambiguous source. The files in `each_file` may all be patients."""
+    lines = [
         f"The layout of {source} is ambiguous: {reason}. Convert one of its folders, or say which "
-        f"files make a patient with patterns relative to it, for example:\n"
-        f"  {' '.join(arguments)}\n"
-        f"A name given again adds a channel, and the name label makes a label map. {advice} Check "
-        "the pairing with --dry-run."
-    )
+        "files make a patient"
+    ]
+    advice = ["A name given again adds a channel, and the name label makes a label map."]
+    if suggestion is None:
+        lines[0] += " in a CSV manifest, or with patterns such as image={patient}/ct.nii.gz."
+        advice = []
+    else:
+        lines[0] += " with patterns relative to it, for example:"
+        lines.append(f"  {shlex.join(suggestion.arguments)}")
+        if suggestion.left_out:
+            advice.append(f"These patterns leave out {some(suggestion.left_out)}.")
+        if suggestion.incomplete:
+            advice.append(f"They find incomplete patients: {some(suggestion.incomplete)}.")
+    if each_file is not None and not (suggestion and suggestion.has_labels):
+        each = shlex.quote(f"image={(each_file / '{patient}').as_posix()}")
+        advice.append(f"To take each file as a patient, pass --field {each}.")
+    return ConversionError("\n".join([*lines, " ".join([*advice, "Check with --dry-run."])]))
 
 
-def _common_patterns(files: list[Path], guess: Callable[[Path], str]) -> dict[str, set[str]]:
-    """The patterns that most patients have a file for, each with those patients' ids."""
-    found: dict[str, set[str]] = defaultdict(set)
-    for path in files:
-        patient = guess(path)
-        pattern = _as_pattern(stem(path.as_posix()), patient) + extension(path.name)
-        found[pattern].add(patient)
-    for depth in range(max(len(path.parts) for path in files) - 1):
-        _merge_siblings(found, depth)
-    most = max(map(len, found.values()))
-    return {pattern: ids for pattern, ids in found.items() if len(ids) > most / 2}
+def _try(listing: Listing, wrapper: Path, groups: Groups, survey: Survey) -> Suggestion | None:
+    root = listing.root / wrapper
+    contents = _judge_groups(root, groups, survey)
+    if contents is None:
+        return None
+    labels = {text: files for text, files in groups.items() if _is_label(text, contents[text])}
+    images = common({text: files for text, files in groups.items() if text not in labels})
+    is_certain = len(images) == len(labels) == 1 and all(contents[x].is_label for x in labels)
+    labels = _merge_masks(labels, contents)
+    if len(labels) > _MOST_PATTERNS:
+        labels = common(labels)
+    if not images or max(len(images), len(labels)) > _MOST_PATTERNS:
+        return None
+    names = [f"label{number}" if number > 1 else "label" for number in range(1, len(labels) + 1)]
+    fields = [("image", text) for text in images] + list(zip(names, labels, strict=True))
+    patterns = [
+        Pattern(name, (wrapper / _with_extension(text, (images | labels)[text])).as_posix())
+        for name, text in fields
+    ]
+    try:
+        pairing = match_patterns(listing.root, patterns, {listing.root: listing})
+    except ConversionError:
+        return None
+    # A loose pattern can match more than the files that it was made from.
+    intended = {unwrapped(root / path) for files in images.values() for path in files}
+    cohort = pairing.finish(names, allow_unlabelled=True)
+    if not cohort.cases or not intended.issuperset(pairing.files("image")):
+        return None
+    arguments = [word for pattern in patterns for word in ("--field", str(pattern))]
+    if len(names) > 1:
+        arguments += [word for name in names for word in ("--label", name)]
+    if any(len(case.fields) < len(cohort.fields) for case in cohort.cases):
+        arguments.append("--allow-unlabelled")
+    missed = left_out(pairing, listing)
+    is_certain &= not (missed or cohort.failures or "{session}" in "".join(images))
+    return Suggestion(arguments, pairing, missed, list(cohort.failures), bool(labels), is_certain)
 
 
-def _merge_siblings(found: dict[str, set[str]], depth: int) -> None:
-    """Folders that share no patient, such as train and test, are parts of one field."""
-    siblings = defaultdict(list)
-    for pattern in found:
-        parts = pattern.split("/")
-        if depth < len(parts) - 1 and "{patient}" not in parts[depth]:
-            siblings["/".join([*parts[:depth], "*", *parts[depth + 1 :]])].append(pattern)
-    for merged, patterns in siblings.items():
-        ids = [patient for pattern in patterns for patient in found[pattern]]
-        if len(patterns) > 1 and len(set(ids)) == len(ids):
-            found[merged] = set().union(*map(found.pop, patterns))
+def _judge_groups(root: Path, groups: Groups, survey: Survey) -> dict[str, Content] | None:
+    """What each pattern's files hold; None if one has both images and label maps."""
+    contents: dict[str, Content] = {}
+    masks = 0
+    for text, files in groups.items():
+        # A hundred organs need not all be read.
+        if masks >= _MOST_PATTERNS and may_be_label_name(text):
+            contents[text] = Content.MASK
+            continue
+        found = set(survey.sample([root / path for path in files]).values())
+        if any(one.is_label for one in found) and found & {Content.IMAGE, Content.UNCLEAR}:
+            return None
+        order = (Content.LABELS, Content.MASK, Content.IMAGE, Content.UNCLEAR, Content.EMPTY)
+        contents[text] = min(found, key=order.index)
+        masks += contents[text] is Content.MASK
+    return contents
 
 
-def _as_pattern(path: str, patient: str) -> str:
-    """The path with a placeholder wherever the id stands as a whole word or number."""
-    edge = "[0-9]" if patient.isdigit() else r"[^\W_]"
-    pieces = path.split(patient)
-    pattern = pieces[0]
-    for piece in pieces[1:]:
-        is_part = re.search(edge, pattern[-1:] + piece[:1])
-        pattern += (patient if is_part else "{patient}") + piece
-    return pattern
+def _is_label(pattern: str, content: Content) -> bool:
+    if content.is_label or content is Content.EMPTY or is_label_name(pattern):
+        return True
+    return content is not Content.IMAGE and may_be_label_name(pattern)
 
 
-def _implausibility(patterns: dict[str, set[str]], files: int) -> tuple[int, ...]:
-    """The best guess tells ids from roles, has the numbers in its ids, and pairs most files."""
-    complete = set.intersection(*patterns.values())
-    paired = len(complete) * len(patterns)
-    numbered = any(_RUNNING_NUMBER.search(stem(pattern)) for pattern in patterns)
-    return (
-        any(is_role(name) or is_label_name(name) for name in set().union(*patterns.values())),
-        len(complete) == 1 and numbered,
-        all(map(is_label_name, patterns)),
-        paired <= files / 2,
-        numbered,
-        len(patterns) == 1,
-        -paired,
-        len(patterns),
-        sum("*" in pattern for pattern in patterns),
-    )
+def _merge_masks(labels: Groups, contents: dict[str, Content]) -> Groups:
+    """One pattern with {class} for the binary masks, unless they are several people's opinions."""
+    masks = [text for text in labels if contents[text] in (Content.MASK, Content.EMPTY)]
+    if len(masks) < 2 or any(map(_RATER.search, masks)):
+        return labels
+    head = re.sub(r"[^-_./ }]*$", "", common_start(masks))
+    rests = [text.removeprefix(head)[::-1] for text in masks]
+    tail = re.sub(r"^[^-_./ {]*", "", common_start(rests)[::-1])
+    classes = [text.removeprefix(head).removesuffix(tail) for text in masks]
+    if not all(re.fullmatch(r"[^/{}*]+", name) for name in classes):
+        return labels
+    merged = {path: patient for text in masks for path, patient in labels[text].items()}
+    others = {text: files for text, files in labels.items() if text not in masks}
+    return {f"{head}{{class}}{tail}": merged, **others}
+
+
+def _with_extension(pattern: str, files: Iterable[Path]) -> str:
+    """The pattern with its files' extension, or with none if they differ."""
+    endings = {extension(path.name) for path in files}
+    if len(endings) > 1:
+        return pattern
+    ending = endings.pop()
+    return (pattern.removesuffix(".seg") if ".seg." in ending.lower() else pattern) + ending

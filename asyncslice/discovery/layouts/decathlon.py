@@ -1,22 +1,21 @@
 """The Medical Segmentation Decathlon and nnU-Net: imagesTr, labelsTr and dataset.json."""
 
-import json
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
-from asyncslice.discovery.cases import Pairing
+from asyncslice.discovery.accounting import some
+from asyncslice.discovery.datalist import fold_attributes, has_dataset_key, pair_dataset_key
+from asyncslice.discovery.description import DESCRIPTION_NAME, Description, read_description
 from asyncslice.discovery.layouts.flat import (
     Reading,
     names_in,
-    note_left_out,
     numbered_channel,
     pair_by_name,
     whole_name,
 )
-from asyncslice.discovery.names import list_scans
-from asyncslice.discovery.table import decode_unicode
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.walk import unwrapped, walk
 from asyncslice.errors import ConversionError
 
 _LAYOUT = "Medical Segmentation Decathlon or nnU-Net"
@@ -28,20 +27,27 @@ def is_split_folder(name: str) -> bool:
     return _SPLIT.fullmatch(name) is not None
 
 
+def pair_listed_cases(root: Path) -> Pairing | None:
+    """The cases that a folder's dataset.json lists under nnU-Net's key `dataset`, if any."""
+    try:
+        description = read_description(root / DESCRIPTION_NAME)
+    except ConversionError:
+        return None  # Whoever needs the file's names will report this.
+    return pair_dataset_key(description) if has_dataset_key(description) else None
+
+
 def pair_decathlon(root: Path, files: list[Path]) -> Pairing:
     """Pair the training set."""
     folders = {path.parts[0].lower(): path.parts[0] for path in files}
     pairing = Pairing(root, _LAYOUT)
-    splits = sorted(filter(is_split_folder, folders))
-    for name in splits:
-        if name != "imagestr":
-            kind = "test" if name == "imagests" else "validation"
-            pairing.notes.append(
-                f"{folders[name]} was left out, since it is the {kind} set. To convert it too, "
-                f"run: asyncslice-convert {shlex.quote(str(root / folders[name]))} {kind}.zarr"
-            )
-    known = {*splits, *map(_labels_folder, splits)}
-    note_left_out(pairing, [path for path in files if path.parts[0].lower() not in known])
+    for name in sorted(filter(is_split_folder, folders.keys() - {"imagestr"})):
+        kind = "test" if name == "imagests" else "validation"
+        scans = [path for path in files if path.parts[0].lower() in (name, _labels_folder(name))]
+        pairing.accounted.update(unwrapped(root / path) for path in scans)
+        pairing.warnings.append(
+            f"{folders[name]} was left out, since it is the {kind} set ({some(scans)}). To convert "
+            f"it too, run: asyncslice-convert {shlex.quote(str(root / folders[name]))} {kind}.zarr"
+        )
     labels = names_in(folders.get("labelstr", ""), files)
     return _pair(pairing, names_in(folders["imagestr"], files), labels, training=True)
 
@@ -51,9 +57,12 @@ def pair_split(folder: Path, files: list[Path]) -> Pairing:
     pairing = Pairing(folder.parent, _LAYOUT)
     images = names_in(folder.name, [folder.name / path for path in files])
     sibling = folder.with_name(_labels_folder(folder.name))
-    found = [sibling.name / path for path in list_scans(sibling)] if sibling.is_dir() else []
+    is_there = sibling.is_dir() or sibling.is_symlink()
+    found = [sibling.name / path for path in walk(sibling).whole().scans] if is_there else []
     if found and folder.name.lower() == "imagestr":
-        pairing.notes.append(f"{sibling.name} was left out. To have it, convert {folder.parent}.")
+        pairing.warnings.append(
+            f"{sibling.name} was left out. To have it, convert {folder.parent}."
+        )
         found = []
     return _pair(pairing, images, names_in(sibling.name, found), training=False)
 
@@ -65,20 +74,33 @@ def _labels_folder(images: str) -> str:
 def _pair(
     pairing: Pairing, images: dict[Path, str], labels: dict[Path, str], training: bool
 ) -> Pairing:
-    class_names, channel_names, announced = _read_description(pairing.root / "dataset.json")
-    if training and labels and announced.isdigit() and int(announced) != len(labels):
-        pairing.notes.append(
+    description = read_description(pairing.root / DESCRIPTION_NAME)
+    description.apply(pairing)
+    images, labels = _with_ending(description, images), _with_ending(description, labels)
+    announced = str(description.entries.get("numtraining"))
+    if training and labels and announced.isdecimal() and announced.lstrip("0") != str(len(labels)):
+        pairing.warnings.append(
             f"dataset.json announces {announced} training cases, but labelsTr has {len(labels)}. "
             "The download may be incomplete."
         )
-    if class_names:
-        pairing.class_names["label"] = class_names
-    if channel_names:
-        pairing.channel_names["image"] = channel_names
-    reading = _choose_reading(set(images.values()), set(labels.values()), len(channel_names))
-    declared = [f"{number:04}" for number in range(len(channel_names))]
-    channels = declared if reading is numbered_channel else None
-    return pair_by_name(pairing, images, labels, reading, channels)
+    count = len(description.channels)
+    reading = _choose_reading(set(images.values()), set(labels.values()), count)
+    declared = [f"{number:04}" for number in range(count)]
+    pair_by_name(
+        pairing, images, labels, reading, declared if reading is numbered_channel else None
+    )
+    if folds := fold_attributes(description):
+        blank = dict.fromkeys(next(iter(folds.values())))
+        for patient in pairing.patients:
+            found = (folds[path] for path in pairing.files("image", patient) if path in folds)
+            pairing.attributes[patient] = dict(next(found, blank))
+    return pairing
+
+
+def _with_ending(description: Description, names: dict[Path, str]) -> dict[Path, str]:
+    """The files with nnU-Net's `file_ending`. If none has it, they were saved anew since."""
+    ending = str(description.entries.get("file_ending") or "").strip().lower()
+    return {path: x for path, x in names.items() if path.name.lower().endswith(ending)} or names
 
 
 def _choose_reading(images: set[str], labels: set[str], channels: int) -> Reading | None:
@@ -89,47 +111,3 @@ def _choose_reading(images: set[str], labels: set[str], channels: int) -> Readin
         return numbered_channel if len(ids & labels) > len(images & labels) else None
     plausible = len(ids) > 1 or len(numbers) <= max(channels, 1)
     return numbered_channel if "0000" in numbers and plausible else whole_name
-
-
-def _read_description(path: Path) -> tuple[dict[str, str], list[str], str]:
-    """The names of the classes and of the channels, and the number of training cases."""
-    if not path.is_file():
-        return {}, [], ""
-    try:
-        data = path.read_bytes()
-        description = json.loads(decode_unicode(data) or data.decode("cp1252"))
-        entries = {key.strip().lower(): value for key, value in description.items()}
-        channels = entries.get("channel_names") or entries.get("modality") or {}
-        numbered = _by_number([channels] if isinstance(channels, str) else channels)
-        classes = _by_number(entries.get("labels") or {})
-        return classes, list(numbered.values()), str(entries.get("numtraining"))
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise ConversionError(
-            f"{path} is not a valid description of the dataset ({error}). It should hold JSON such "
-            'as {"labels": {"background": 0, "liver": 1}, "channel_names": {"0": "CT"}}. Correct '
-            "it, or remove it to convert without names."
-        ) from error
-
-
-def _by_number(names: Any) -> dict[str, str]:
-    """Names by value, from {"1": "liver"}, nnU-Net's {"liver": 1} or a list."""
-    if isinstance(names, list):
-        names = dict(enumerate(names))
-    if all(
-        str(key).strip().lstrip("-").isdigit() and isinstance(name, str)
-        for key, name in names.items()
-    ):
-        found = {int(key): name for key, name in names.items()}
-    else:
-        regions = {
-            name: value if isinstance(value, list) else [value] for name, value in names.items()
-        }
-        # A region of several values is not a class: no voxel of the label map has it as its value.
-        found = {_whole(values[0]): name for name, values in regions.items() if len(values) == 1}
-    return {str(value): found[value].strip() for value in sorted(found)}
-
-
-def _whole(value: Any) -> int:
-    if not float(value).is_integer():
-        raise ValueError(f"{value!r} is not a whole number")
-    return int(float(value))

@@ -1,76 +1,171 @@
 """Choosing the layout that a folder has."""
 
 import re
+import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncslice.discovery.cases import Pairing
+from asyncslice.discovery.accounting import left_out, some
+from asyncslice.discovery.content import Content, Survey, are_named_alike
 from asyncslice.discovery.layouts.acdc import is_acdc, pair_acdc
-from asyncslice.discovery.layouts.ambiguity import AmbiguityError, refusal
-from asyncslice.discovery.layouts.decathlon import is_split_folder, pair_decathlon, pair_split
+from asyncslice.discovery.layouts.ambiguity import AmbiguityError, refusal, suggest
+from asyncslice.discovery.layouts.bids import is_bids, pair_bids
+from asyncslice.discovery.layouts.decathlon import (
+    is_split_folder,
+    pair_decathlon,
+    pair_listed_cases,
+    pair_split,
+)
 from asyncslice.discovery.layouts.flat import pair_flat_files, pair_role_folders
 from asyncslice.discovery.layouts.patient_folders import (
     is_patient_folder,
+    pair_image_with_masks,
     pair_one_patient,
     pair_patient_folders,
 )
-from asyncslice.discovery.names import (
-    is_image_name,
-    is_label_name,
-    is_other_format,
-    is_role,
-    list_scans,
-)
+from asyncslice.discovery.names import is_image_name, is_label_name, is_role, split_modality
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.walk import Listing
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.names import stem
+from asyncslice.formats.names import stem
 
 _LITS = re.compile(r"(volume|segmentation)-\d+")
 
 
-def detect_layout(root: Path) -> Pairing:
-    """Pair the files below a folder, or refuse if there is more than one sensible way."""
-    files = list_scans(root)
-    if not files:
-        what = "is a Zarr store" if (root / "zarr.json").exists() else "holds no NIfTI files"
-        raise ConversionError(
-            f"{root} {what}. SOURCE comes first, and is a folder of .nii, .nii.gz or .hdr and .img "
-            "files. Unpack archives, and convert DICOM with a tool such as dcm2niix."
-        )
-    pairing = _detect(root, Path(), files)
-    if not any(is_label_name(path.as_posix()) for path in files):
-        _note_unread_labels(root, pairing)
+def detect_layout(listing: Listing, by_frame: bool, keep_roles: bool) -> Pairing:
+    """Pair the scans below a folder, or refuse if there is more than one sensible way.
+
+    Args:
+        by_frame: Whether time frames are to become patients.
+        keep_roles: Whether a store already has these scans as images, whatever they hold.
+    """
+    root = listing.root
+    if not listing.scans:
+        raise _no_scans(listing)
+    detection = _Detection(listing, by_frame, keep_roles)
+    files = [path for path in listing.scans if path.parts]
+    # A DICOM series with its masks among its slices.
+    if len(files) < len(listing.scans) and (found := detection.one_patient(root, listing.scans)):
+        return found
+    pairing = detection.run(files)
+    if pairing.fields == ["image"]:
+        _warn_of_empty_labels(listing, pairing)
     return pairing
 
 
-def _note_unread_labels(root: Path, pairing: Pairing) -> None:
-    """An empty folder of labels, or labels in NRRD, must not pass for a dataset without any."""
-    for path in sorted([*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")]):
-        if is_label_name(path.name) and (is_other_format(path.name) or path.is_dir()):
-            pairing.notes.append(
-                f"There is no label field, since {path} has no NIfTI data. Fetch the label maps, "
-                "or convert them to NIfTI, and run this again."
+@dataclass
+class _Detection:
+    listing: Listing
+    by_frame: bool
+    keep_roles: bool
+    survey: Survey = field(default_factory=Survey)
+
+    def run(self, files: list[Path]) -> Pairing:
+        wrapper = Path()
+        while True:
+            root = self.listing.root / wrapper
+            if pairing := self._pair_standard(root, files):
+                return pairing
+            try:
+                if pairing := _pair_by_names(root, files):
+                    return self._checked(pairing, wrapper, files)
+            except AmbiguityError as reason:
+                return self._resolve(wrapper, files, str(reason))
+            inner = files[0].parts[0]
+            wrapper, files = wrapper / inner, [path.relative_to(inner) for path in files]
+
+    def one_patient(self, root: Path, files: list[Path]) -> Pairing | None:
+        return pair_image_with_masks(root, files, self.survey)
+
+    def _pair_standard(self, root: Path, files: list[Path]) -> Pairing | None:
+        """The layouts whose conventions say what each file is."""
+        if pairing := pair_listed_cases(root):
+            return pairing
+        if any(len(path.parts) > 1 and path.parts[0].lower() == "imagestr" for path in files):
+            return pair_decathlon(root, files)
+        if is_split_folder(root.name) and all(len(path.parts) == 1 for path in files):
+            return pair_split(root, files)
+        if is_acdc(files):
+            return pair_acdc(root, files, self.by_frame)
+        return pair_bids(root, files, self.survey) if is_bids(root, files) else None
+
+    def _checked(self, pairing: Pairing, wrapper: Path, files: list[Path]) -> Pairing:
+        """Names can mislead, so see that no label map has passed for an image."""
+        images = [x for x in pairing.files("image") if not split_modality(stem(x.name))[1]]
+        unused = [] if "label" in pairing.fields else left_out(pairing, self.listing)
+        found = {} if are_named_alike(pairing.files("image")) else self.survey.sample(images)
+        masks = [path for path, content in found.items() if content.is_label]
+        if masks and len(masks) == len(found) and len(images) == len(files):
+            if all(content is Content.MASK for content in found.values()):
+                pairing.warnings.append(
+                    f"The scans look like binary masks, such as {masks[0].name}, yet each is the "
+                    "image of a patient. If they are one patient's classes, convert the folder "
+                    "that also holds its image."
+                )
+            return pairing
+        found = self.survey.sample([self.listing.root / path for path in unused])
+        masks += [path for path, content in found.items() if content.is_label]
+        if masks and not self.keep_roles:
+            raise AmbiguityError(f"{masks[0].name} looks like a label map, but is not named as one")
+        if masks:
+            pairing.warnings.append(
+                f"{masks[0]} looks like a label map, but the store has no labels and keeps its "
+                "roles. Pass --overwrite to pair the files anew."
             )
-            return
+        if not pairing.has_complete_patient():
+            found_anew = suggest(self.listing, wrapper, files, self.survey)
+            if found_anew and found_anew.has_labels and not found_anew.incomplete:
+                raise AmbiguityError("its images and label maps are not named alike")
+        return pairing
+
+    def _resolve(self, wrapper: Path, files: list[Path], reason: str) -> Pairing:
+        """Where the voxels leave no doubt, pair by them; else refuse."""
+        source = self.listing.root
+        suggestion = suggest(self.listing, wrapper, files, self.survey)
+        if suggestion and suggestion.is_certain:
+            pairing = suggestion.pairing
+            patterns = [word for word in suggestion.arguments if word != "--allow-unlabelled"]
+            pairing.layout = "images and label maps, told apart by their voxels"
+            pairing.warnings.append(
+                f"Label maps were recognised by their voxels, as with {shlex.join(patterns)}. If "
+                "that is wrong, describe the source with --field."
+            )
+            return pairing
+        if suggestion is None and (found := self.one_patient(source / wrapper, files)):
+            return found
+        is_flat = all(len(path.parts) == 1 for path in files)
+        has_masks = self.survey.saw_labels() or any(is_label_name(path.name) for path in files)
+        raise refusal(source, reason, suggestion, wrapper if is_flat and not has_masks else None)
 
 
-def _detect(source: Path, wrapper: Path, files: list[Path]) -> Pairing:
-    try:
-        pairing = _pair(source / wrapper, files)
-    except AmbiguityError as reason:
-        raise refusal(source, wrapper, files, str(reason)) from None
-    inner = files[0].parts[0]
-    return pairing or _detect(source, wrapper / inner, [path.relative_to(inner) for path in files])
+def _no_scans(listing: Listing) -> ConversionError:
+    root = listing.root
+    if listing.unreadable:
+        return ConversionError(
+            f"{root} holds scans only in formats that cannot be read: {some(listing.unreadable)}. "
+            "Convert them to NIfTI."
+        )
+    what = "is a Zarr store" if (root / "zarr.json").exists() else "holds no scans"
+    return ConversionError(
+        f"{root} {what}. SOURCE comes first, and is a folder of NIfTI, DICOM, NRRD, MetaImage, MGZ "
+        "or OME-Zarr scans. Unpack any archives."
+    )
 
 
-def _pair(root: Path, files: list[Path]) -> Pairing | None:
+def _warn_of_empty_labels(listing: Listing, pairing: Pairing) -> None:
+    """An empty folder of labels must not pass for a dataset without any."""
+    empty = next((path for path in listing.empty if is_label_name(path.name)), None)
+    if empty is not None:
+        pairing.warnings.append(
+            f"There is no label field, since {listing.root / empty} has no scans that can be read. "
+            "Fetch the label maps, and run this again."
+        )
+
+
+def _pair_by_names(root: Path, files: list[Path]) -> Pairing | None:
     """None if the folder only wraps another, as archives often do."""
     folders = sorted({path.parts[0] for path in files if len(path.parts) > 1})
     loose = [path for path in files if len(path.parts) == 1]
-    if any(name.lower() == "imagestr" for name in folders):
-        return pair_decathlon(root, files)
-    if is_split_folder(root.name) and not folders:
-        return pair_split(root, files)
-    if is_acdc(files):
-        return pair_acdc(root, files)
     if is_patient_folder(root.name, files) and _names_its_patient(root, files):
         return pair_one_patient(root, files)
     if not folders:

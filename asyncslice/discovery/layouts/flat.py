@@ -5,16 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from asyncslice.discovery.cases import Pairing
 from asyncslice.discovery.layouts.ambiguity import AmbiguityError
 from asyncslice.discovery.names import (
     is_label_name,
+    is_split_name,
     split_last_word,
     split_modality,
+    telling_stem,
     without_image_role,
     without_label_role,
 )
-from asyncslice.formats.nifti.names import extension, stem
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.formats.names import extension, stem
 
 # Reads a name as a patient's id and a channel, which is empty if there is only one.
 Reading = Callable[[str], tuple[str, str]]
@@ -40,7 +42,7 @@ _READINGS: list[Reading] = [whole_name, numbered_channel, split_modality, _role_
 
 def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
     """One folder of scans, among which label maps have a role in their names."""
-    names = {path: stem(path.name) for path in files}
+    names = {path: telling_stem(path.name) for path in files}
     labels = {path: name for path, name in names.items() if without_label_role(name) != name}
     images = {path: name for path, name in names.items() if path not in labels}
     if labels and images:
@@ -60,31 +62,25 @@ def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
 def pair_role_folders(root: Path, files: list[Path], images: str, labels: str) -> Pairing:
     """A folder of images beside a folder of label maps."""
     pairing = Pairing(root, f"images in {images}/ and label maps in {labels}/")
-    note_left_out(pairing, [path for path in files if path.parts[0] not in (images, labels)])
     return pair_by_name(pairing, names_in(images, files), names_in(labels, files))
 
 
 def names_in(folder: str, files: list[Path]) -> dict[Path, str]:
     """The files below a folder, with their paths from there and without extension."""
-    return {path: stem("/".join(path.parts[1:])) for path in files if path.parts[0] == folder}
+    return {
+        path: telling_stem("/".join(path.parts[1:])) for path in files if path.parts[0] == folder
+    }
 
 
-def note_left_out(pairing: Pairing, files: list[Path]) -> None:
-    """Tell the user of scans that belong to no field."""
-    if files:
-        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
-        pairing.notes.append(
-            f"Left out: {files[0].as_posix()}{more}. --field NAME=PATTERN takes in any file."
-        )
-
-
-def note_groups(pairing: Pairing, folders: list[Path]) -> None:
-    """Tell the user if patients' folders come from several groups, which may be train and test."""
-    groups = sorted({folder.parent.as_posix() for folder in folders})
+def mark_groups(pairing: Pairing, folders: dict[str, Path]) -> None:
+    """Tell patients' groups apart, which may be train and test. `folders` are by patient."""
+    groups = sorted({folder.parent.as_posix() for folder in folders.values()})
     if len(groups) > 1:
-        pairing.notes.append(
-            f"The store takes the patients of all of {', '.join(groups[:6])}. To keep such groups "
-            "apart, convert each of those folders to a store of its own."
+        for patient, folder in folders.items():
+            pairing.attributes.setdefault(patient, {})["group"] = folder.parent.as_posix()
+        (pairing.warnings if any(map(is_split_name, groups)) else pairing.notes).append(
+            f"The patients of all of {', '.join(groups[:6])} are taken together. To keep them "
+            "apart, filter by the attribute `group`, or convert each of those folders by itself."
         )
 
 

@@ -4,12 +4,23 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncslice.discovery.cases import Pairing
+from asyncslice.discovery.content import Content, Survey
 from asyncslice.discovery.layouts.ambiguity import AmbiguityError
-from asyncslice.discovery.layouts.flat import note_groups, note_left_out
-from asyncslice.discovery.names import is_label_name, is_role, split_modality, without_id
+from asyncslice.discovery.layouts.flat import mark_groups
+from asyncslice.discovery.names import (
+    is_label_name,
+    is_role,
+    is_split_name,
+    split_modality,
+    telling_stem,
+    without_id,
+)
+from asyncslice.discovery.pairing import Pairing
 from asyncslice.errors import ConversionError
-from asyncslice.formats.nifti.names import stem
+from asyncslice.formats.names import stem
+
+# KiTS21 has each rater's masks and three ways to merge them. Its challenge used this one.
+_MAJORITY_VOTE = "aggregated_MAJ_seg"
 
 
 @dataclass
@@ -24,7 +35,9 @@ class _Contents:
 
 def is_patient_folder(name: str, files: list[Path]) -> bool:
     """Whether the names of a folder's own files tell roles, such as ct or seg, and no other id."""
-    roles = [without_id(stem(path.name), name) for path in files if len(path.parts) == 1]
+    roles = [without_id(telling_stem(path.name), name) for path in files if len(path.parts) == 1]
+    if _MAJORITY_VOTE in roles:
+        return True
     return bool(roles) and all(is_role(role) or not role for role in roles)
 
 
@@ -33,20 +46,74 @@ def pair_one_patient(root: Path, files: list[Path]) -> Pairing:
     return _pair(root, {Path(): files}, "one patient's folder")
 
 
+def pair_image_with_masks(root: Path, files: list[Path], survey: Survey) -> Pairing | None:
+    """One patient, if by their voxels the files are one image and its label map or masks."""
+    images, masks = [], []
+    for path in files:
+        content = survey.judge(root / path)
+        (masks if content.is_label or content is Content.EMPTY else images).append(path)
+        if len(images) > 1:
+            return None
+    is_merged = len(masks) > 1
+    if not (images and masks) or (
+        is_merged and any(survey.judge(root / path) is Content.LABELS for path in masks)
+    ):
+        return None
+    pairing = Pairing(root, "one patient's folder" + ", with a mask per class" * is_merged)
+    pairing.expect("image", "an image")
+    pairing.expect("label", "a label map")
+    pairing.add(root.name, "image", images[0])
+    for path in masks:
+        if is_merged:
+            pairing.add_mask(root.name, "label", path, stem(path.name))
+        else:
+            pairing.add(root.name, "label", path)
+    pairing.warnings.append(
+        f"By their voxels, the scans in {root} are one patient: {(root / images[0]).name} is the "
+        "image, and the others make its label. If that is wrong, list them in a CSV manifest."
+    )
+    return pairing
+
+
 def pair_patient_folders(root: Path, files: list[Path]) -> Pairing:
     """Each folder is a patient. Folders may be grouped, as in BraTS's HGG and LGG."""
-    grouped = all(len(path.parts) == 3 and path.name.startswith(path.parts[1]) for path in files)
-    grouped = grouped and not any(is_role(path.parts[1]) for path in files)
-    folders = defaultdict(list)
-    for path in files:
-        folders[Path(*path.parts[: 2 if grouped else 1])].append(path)
+    folders = _grouped_folders(files) or _by_folder(files, 1)
     pairing = _pair(root, folders, "a folder per patient")
     if _ids_are_in_file_names(folders):
         raise AmbiguityError("either its folders or its files could be the patients")
     # In VerSe one group holds the images and another the label maps of the same patients.
     if len({folder.name for folder in folders}) == len(folders):
-        note_groups(pairing, list(folders))
+        mark_groups(pairing, {folder.name: folder for folder in folders})
     return pairing
+
+
+def _grouped_folders(files: list[Path]) -> dict[Path, list[Path]] | None:
+    """The patients' folders, if they lie in groups."""
+    if any(len(path.parts) < 3 for path in files):
+        return None
+    parents = _by_folder(files, -1)
+    if all(
+        not is_role(folder.name) and any(path.name.startswith(folder.name) for path in paths)
+        for folder, paths in parents.items()
+    ):
+        return parents
+    # Without ids in the files' names, only training/ and the like tell groups from sessions.
+    folders = _by_folder(files, 2)
+    if len({folder.name for folder in folders}) == len(folders) and all(
+        is_split_name(folder.parts[0])
+        and not is_role(folder.name)
+        and is_patient_folder(folder.name, [path.relative_to(folder) for path in paths])
+        for folder, paths in folders.items()
+    ):
+        return folders
+    return None
+
+
+def _by_folder(files: list[Path], depth: int) -> dict[Path, list[Path]]:
+    folders = defaultdict(list)
+    for path in files:
+        folders[Path(*path.parts[:depth])].append(path)
+    return folders
 
 
 def _ids_are_in_file_names(folders: dict[Path, list[Path]]) -> bool:
@@ -94,7 +161,9 @@ def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
     if has_channels:
         pairing.channel_names["image"] = channels
     for channel in channels if has_channels else [""]:
-        pairing.expect("image", f"a {channel or 'NIfTI'} scan in the folder {{patient}}", channel)
+        pairing.expect(
+            "image", f"a {channel + ' ' * has_channels}scan in the folder {{patient}}", channel
+        )
     if has_labels or has_masks:
         pairing.expect(
             "label", f"{'masks' if has_masks else 'a label map'} in the folder {{patient}}"
@@ -106,20 +175,22 @@ def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
             pairing.add(patient, "label", path)
         for path, role in content.masks.items():
             pairing.add_mask(patient, "label", path, role)
-    note_left_out(pairing, others)
     return pairing
 
 
 def _sort_files(folder: Path, patient: str, files: list[Path]) -> _Contents:
     contents = _Contents()
     for path in files:
-        parts, role = path.relative_to(folder).parts, without_id(stem(path.name), patient)
+        parts, role = path.parts[len(folder.parts) :], without_id(telling_stem(path.name), patient)
         if len(parts) == 1:
             (contents.labels if is_label_name(role) else contents.images)[path] = role
         elif len(parts) == 2 and is_label_name(parts[0]):
-            contents.masks[path] = role
+            contents.masks[path] = without_id(stem(path.name), patient)
         else:
             contents.others.append(path)
+    if _MAJORITY_VOTE in contents.labels.values():
+        contents.labels = {path: x for path, x in contents.labels.items() if x == _MAJORITY_VOTE}
+        contents.masks, contents.others = {}, []
     # A lone label/p1.nii or masks/seg.nii names no class, so it is a whole label map.
     if len(contents.masks) == 1 and all(is_role(r) or not r for r in contents.masks.values()):
         contents.labels |= contents.masks

@@ -1,0 +1,111 @@
+"""Warning of the scans that a conversion leaves out, or takes twice."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.walk import Listing, unwrapped, walk
+from asyncslice.errors import ConversionError
+from asyncslice.formats.names import stem
+from asyncslice.formats.nifti.names import pair_files
+
+_SHOWN = 3
+_RESLICED = re.compile(r"(.+?)(?:_(?:Tilt|Eq|Crop))+(?:_\d+)(?:_(?:Tilt|Eq|Crop)_\d+)*")
+# Scans outside a list's own folder are compared with what lies this near to them.
+_NEARBY = 2
+
+
+def some(names: Sequence[object]) -> str:
+    """The first few of some names, and how many more there are."""
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(map(str, names[:_SHOWN])) + more
+
+
+def left_out(pairing: Pairing, listing: Listing) -> list[Path]:
+    """The scans of a listing that are neither in use nor already named in a warning."""
+    used = {os.path.normpath(path) for path in pairing.accounted}
+    holders = {str(Path(path).parent) for path in used} if listing.dicom else set()
+
+    def is_used(scan: Path) -> bool:
+        path = os.path.normpath(listing.root / scan)
+        if path in used or (scan in listing.dicom and path in holders):
+            return True
+        # A list may name the other half of a pair, or the scan in a wrapper.
+        return not used.isdisjoint(map(str, pair_files(unwrapped(Path(path)))))
+
+    return [scan for scan in listing.scans if not is_used(scan)]
+
+
+def warn_of_left_out(pairing: Pairing, listing: Listing, remedy: str) -> None:
+    """Count and name whatever looks like a scan and is not in use."""
+    if scans := left_out(pairing, listing):
+        count = "1 scan" if len(scans) == 1 else f"{len(scans)} scans"
+        pairing.warnings.append(f"Left out {count} of {listing.root}: {some(scans)}. {remedy}")
+    if files := [
+        path for path in listing.unreadable if listing.root / path not in pairing.accounted
+    ]:
+        count = "1 file" if len(files) == 1 else f"{len(files)} files"
+        pairing.warnings.append(
+            f"Left out {count} of {listing.root} in a format that cannot be read: {some(files)}. "
+            "To use such a scan, convert it to NIfTI."
+        )
+    pairing.warnings += [f"Scans may be out of sight. {text}" for text in listing.problems[:1]]
+
+
+def warn_of_unlisted(pairing: Pairing, list_file: Path) -> None:
+    """Count the scans that lie about as the listed ones do, but that no row or entry names."""
+    folders = {Path(os.path.normpath(path.parent)) for path in pairing.accounted}
+    inside = {folder for folder in folders if folder.is_relative_to(list_file.parent)}
+    outside = folders - inside
+    groups = {list_file.parent: inside}
+    if len({folder.anchor for folder in outside}) == 1:
+        top = Path(os.path.commonpath(list(outside)))
+        is_near = top != top.parent and _depth(top, outside) <= _NEARBY
+        if is_near and not list_file.parent.is_relative_to(top):
+            groups[top], outside = outside, set()
+    groups |= {folder: {folder} for folder in sorted(outside)}
+    for top, below in groups.items():
+        if below and top.is_dir():
+            look_around(pairing, top, f"{list_file.name} does not list them.", _depth(top, below))
+
+
+def look_around(pairing: Pairing, folder: Path, remedy: str, depth: int | None = None) -> None:
+    """Warn of the scans in a folder that the conversion itself has no need to walk."""
+    try:
+        warn_of_left_out(pairing, walk(folder, depth), remedy)
+    except ConversionError as error:
+        pairing.warnings.append(f"The scans that are left out cannot be counted. {error}")
+
+
+def warn_of_copies(pairing: Pairing) -> None:
+    """Name the images that repeat another: resliced by dcm2niix, or reached through a link."""
+    real = cache(Path.resolve)
+    resliced, linked = [], []
+    for name in pairing.fields:
+        files = sorted(set(pairing.files(name)), key=str)
+        stems = {(path.parent, stem(path.name)) for path in files}
+        first: dict[tuple[Path, str], Path] = {}
+        for path in files:
+            match = _RESLICED.fullmatch(stem(path.name))
+            if match and (path.parent, match[1]) in stems:
+                resliced.append(path.name)
+            if first.setdefault((real(path.parent), path.name), path) != path:
+                linked.append(path)
+    if resliced:
+        pairing.warnings.append(
+            f"These look like dcm2niix's resliced copies of other scans: {some(resliced)}. Each is "
+            "a patient of its own, so one person may end up in both training and test data. Keep "
+            "one file of each scan."
+        )
+    if linked:
+        pairing.warnings.append(
+            f"These scans are taken twice, since a link leads to their folder: {some(linked)}. "
+            "Remove the link."
+        )
+
+
+def _depth(top: Path, folders: set[Path]) -> int:
+    return max(len(folder.parts) for folder in folders) - len(top.parts)

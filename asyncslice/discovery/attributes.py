@@ -1,0 +1,86 @@
+"""Joining the columns of a table to the patients of any layout."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from asyncslice.discovery.accounting import some
+from asyncslice.discovery.cases import Case, Cohort
+from asyncslice.discovery.table import TypedTable, clean, read_typed_table
+from asyncslice.errors import ConversionError
+
+# TotalSegmentator's and BIDS's.
+_OWN_TABLES = ("meta.csv", "participants.tsv")
+
+
+def join_own_tables(cohort: Cohort, folders: list[Path], given: Path | None) -> Cohort:
+    """Join the tables that a dataset brings along. A bad one only gives a warning."""
+    for path in (folder / name for folder in dict.fromkeys(folders) for name in _OWN_TABLES):
+        if path != given and (path.exists() or path.is_symlink()):
+            try:
+                cohort = join_table(cohort, path)
+            except ConversionError as error:
+                warning = f"The attributes in {path.name} are left out. {error}"
+                cohort = replace(cohort, warnings=[*cohort.warnings, warning])
+    return cohort
+
+
+def join_table(cohort: Cohort, path: Path) -> Cohort:
+    """Give each patient the row that has its id, or else that of its `subject`."""
+    table = read_typed_table(path)
+    rows = _rows_by_id(path, table)
+    matched = {patient for patient in cohort.failures if patient in rows}
+    cases, without_row, replaced = [], [], set()
+    for case in cohort.cases:
+        key = next((key for key in _keys(case) if key in rows), None)
+        if key is None:
+            without_row.append(case.id)
+            attributes = dict.fromkeys(table.columns) | case.attributes
+        else:
+            matched.add(key)
+            row = {name: cells[rows[key]] for name, cells in table.columns.items()}
+            replaced |= {name for name, x in case.attributes.items() if row.get(name, x) != x}
+            attributes = case.attributes | row
+        cases.append(replace(case, attributes=attributes))
+    unmatched = [key for key in rows if key not in matched]
+    if cohort.cases and not matched:
+        raise ConversionError(
+            f"No row of {path} matches a patient. Its ids are {some(unmatched) or 'missing'}, but "
+            f"the patients are {some(without_row)}."
+        )
+    warnings = list(table.warnings)
+    if unmatched:
+        warnings.append(
+            f"{len(unmatched)} of the rows of {path} match no patient: {some(unmatched)}."
+        )
+    if without_row:
+        warnings.append(
+            f"{len(without_row)} of the patients have no row in {path}: {some(without_row)}. Its "
+            "columns are None for them."
+        )
+    if replaced:
+        warnings.append(f"{path} replaces the source's own values of {some(sorted(replaced))}.")
+    return replace(
+        cohort, cases=cases, notes=cohort.notes + table.notes, warnings=cohort.warnings + warnings
+    )
+
+
+def _keys(case: Case) -> list[str]:
+    """The ids that a row may have for a patient, the most exact first."""
+    keys = [case.id]
+    if case.frame is not None:
+        keys.append(case.id.rpartition("_frame")[0])
+    if (subject := case.attributes.get("subject")) is not None:
+        keys.append(str(subject))
+    return [clean(spelling) for key in keys for spelling in (key, key.removeprefix("sub-"))]
+
+
+def _rows_by_id(path: Path, table: TypedTable) -> dict[str, int]:
+    rows: dict[str, int] = {}
+    for position, patient in enumerate(table.patients):
+        first = rows.setdefault(patient, position)
+        if first != position and any(x[first] != x[position] for x in table.columns.values()):
+            raise ConversionError(
+                f"Lines {table.lines[first]} and {table.lines[position]} of {path} give "
+                f"{patient!r} different values. Keep one row per patient."
+            )
+    return rows

@@ -1,0 +1,131 @@
+"""Telling label maps from images by their voxels."""
+
+import re
+from collections import defaultdict
+from enum import Enum
+from pathlib import Path
+
+import numpy as np
+
+from asyncslice.discovery.names import base_names, may_be_label_name, telling_stem
+from asyncslice.discovery.walk import unusable, unwrapped
+from asyncslice.errors import ConversionError
+from asyncslice.formats.readers import inspect
+from asyncslice.formats.scan import Scan
+
+_TRIES = 3
+_SAMPLED_KINDS = 5
+_SAMPLED_SLICES = 8
+_MOST_CLASSES = 2048
+_LARGEST_READ = 2**30
+
+
+class Content(Enum):
+    """What a scan's voxels look like."""
+
+    IMAGE = "image"
+    MASK = "binary mask"
+    LABELS = "label map"
+    EMPTY = "all zero"
+    UNCLEAR = "unclear"
+
+    @property
+    def is_label(self) -> bool:
+        """Whether the voxels are surely classes."""
+        return self in (Content.MASK, Content.LABELS)
+
+
+class Survey:
+    """Looks at as few scans as it can, and at none twice."""
+
+    def __init__(self) -> None:
+        self._contents: dict[Path, Content] = {}
+
+    def judge(self, path: Path) -> Content:
+        """What one scan holds."""
+        if path not in self._contents:
+            self._contents[path] = _judge(path)
+        return self._contents[path]
+
+    def first_clear(self, paths: list[Path]) -> Content:
+        """The first clear verdict on a few scans of one kind, since a mask may well be empty."""
+        verdict = Content.UNCLEAR
+        for path in paths[:_TRIES]:
+            verdict = self.judge(path)
+            if verdict not in (Content.EMPTY, Content.UNCLEAR):
+                break
+        return verdict
+
+    def sample(self, paths: list[Path]) -> dict[Path, Content]:
+        """Verdicts on a few of the kinds of path that there are, the likeliest label maps first."""
+        bases = base_names({telling_stem(path.name) for path in paths})
+
+        def unlikeliness(kind: list[Path]) -> tuple[bool, int]:
+            name = telling_stem(kind[0].name)
+            size = 0 if unusable(kind[0]) else kind[0].stat().st_size
+            return name not in bases and not may_be_label_name(name), size
+
+        kinds = sorted(_kinds(paths), key=unlikeliness)
+        chosen = kinds[: _SAMPLED_KINDS - 1] + kinds[_SAMPLED_KINDS - 1 :][-1:]
+        return {kind[0]: self.first_clear(kind) for kind in chosen}
+
+    def saw_labels(self) -> bool:
+        """Whether any scan so far held classes."""
+        return any(content.is_label for content in self._contents.values())
+
+
+def are_named_alike(paths: list[Path]) -> bool:
+    """Whether paths differ in their numbers alone."""
+    return len(_kinds(paths)) < 2
+
+
+def _kinds(paths: list[Path]) -> list[list[Path]]:
+    kinds = defaultdict(list)
+    for path in paths:
+        kinds[re.sub(r"\d+", "0", str(path))].append(path)
+    return list(kinds.values())
+
+
+def _judge(path: Path) -> Content:
+    """A scan that cannot be read is unclear; converting it will tell why."""
+    path = unwrapped(path)
+    if unusable(path):
+        return Content.UNCLEAR
+    try:
+        scan = inspect(path)
+        if scan.segments:
+            return Content.LABELS
+        if _compresses_badly(scan):
+            return Content.IMAGE
+        return Content.UNCLEAR if scan.nbytes > _LARGEST_READ else _judge_voxels(scan)
+    except ConversionError:
+        return Content.UNCLEAR
+
+
+def _compresses_badly(scan: Scan) -> bool:
+    """Label maps shrink tenfold and more, so most compressed images need not be read at all."""
+    size = sum(file.stat().st_size for file in scan.files if not unusable(file))
+    return scan.nbytes > 2**20 and scan.nbytes / 5 < size < scan.nbytes * 0.95
+
+
+def _judge_voxels(scan: Scan) -> Content:
+    voxels = scan.read_frame(scan.channels - 1)[0]
+    filled = np.flatnonzero(voxels.any(axis=(1, 2)))
+    if not filled.size:
+        return Content.EMPTY
+    chosen = np.unique(filled[np.linspace(0, filled.size - 1, _SAMPLED_SLICES).astype(int)])
+    with np.errstate(all="ignore"):
+        exact = np.nan_to_num(voxels[chosen].astype(np.float32) * scan.slope + scan.intercept)
+    values = np.rint(exact)
+    classes = np.unique(values)
+    if np.abs(exact - values).max() > 0.05 or classes[0] < -1 or len(classes) > _MOST_CLASSES:
+        return Content.IMAGE
+    # Classes come in patches, while an image changes from each voxel to the next.
+    inside = values != 0
+    alike = np.count_nonzero(inside[:, :, 1:] & (values[:, :, 1:] == values[:, :, :-1]))
+    alike += np.count_nonzero(inside[:, 1:] & (values[:, 1:] == values[:, :-1]))
+    evenness = alike / max(2 * np.count_nonzero(inside), 1)
+    is_thin = len(classes) <= 8 and inside.mean() < 0.2
+    if 0 in classes and (is_thin or evenness >= (0.45 if len(classes) <= 32 else 0.7)):
+        return Content.MASK if len(classes) == 2 else Content.LABELS
+    return Content.IMAGE if len(classes) > 32 else Content.UNCLEAR

@@ -1,0 +1,125 @@
+"""What a dataset.json says about classes and channels."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.table import clean
+from asyncslice.discovery.text import read_json
+from asyncslice.errors import ConversionError
+from asyncslice.formats.names import stem
+
+DESCRIPTION_NAME = "dataset.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    """A dataset.json of the Decathlon or of nnU-Net, or a MONAI datalist.
+
+    Attributes:
+        entries: All that the file holds, by key in lower case.
+        classes: Names by value, keyed by the value as text.
+    """
+
+    path: Path
+    entries: dict[str, Any] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    channels: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def name_classes(self, pairing: Pairing, name: str) -> None:
+        """Give a label field these class names, and nnU-Net's ignore class if there is one."""
+        if self.classes:
+            pairing.class_names[name] = self.classes
+        for value, text in self.classes.items():
+            if text.lower() == "ignore":
+                pairing.ignore_values[name] = int(value)
+
+    def apply(self, pairing: Pairing) -> None:
+        """Name the classes of the field `label`, and the channels of `image`."""
+        pairing.notes += self.notes
+        pairing.is_described = True
+        self.name_classes(pairing, "label")
+        if self.channels and ("image" in pairing.fields or not pairing.fields):
+            pairing.channel_names["image"] = self.channels
+
+
+def borrow_names(pairing: Pairing, labels: list[str]) -> None:
+    """Take names from a dataset.json beside files that were paired without it."""
+    if pairing.is_described:
+        return
+    try:
+        description = read_description(pairing.root / DESCRIPTION_NAME)
+    except ConversionError as error:
+        pairing.warnings.append(f"Classes and channels are left without names. {error}")
+        return
+    pairing.notes += description.notes
+    plain = [name for name in labels if not pairing.is_merged(name)]
+    for name in plain:
+        in_labels = any(_folder_name(path).startswith("labels") for path in pairing.files(name))
+        if len(plain) == 1 or name == "label" or in_labels:
+            description.name_classes(pairing, name)
+    for name in pairing.fields:
+        # The patterns may take nnU-Net's channels in any order, and into any fields.
+        files = max((pairing.files(name, one) for one in pairing.patients), key=len, default=[])
+        if name in labels or not files or not _folder_name(files[0]).startswith("images"):
+            continue
+        by_number = {f"_{number:04}": text for number, text in enumerate(description.channels)}
+        names = [by_number.get(stem(path.name)[-5:], "") for path in files]
+        if all(names):
+            pairing.channel_names.setdefault(name, names)
+        elif len(files) == 1 and description.channels:
+            pairing.channel_names.setdefault(name, description.channels)
+
+
+def _folder_name(path: Path) -> str:
+    return path.parent.name.lower()
+
+
+def read_description(path: Path) -> Description:
+    """The description in a file, or an empty one if there is no such file."""
+    if not (path.is_symlink() or path.exists()):
+        return Description(path)
+    notes: list[str] = []
+    try:
+        content = read_json(path, notes)
+        if isinstance(content, list) and content:
+            content = {"training": content}
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
+        entries = {clean(key).lower(): value for key, value in content.items()}
+        channels = entries.get("channel_names") or entries.get("modality") or {}
+        numbered = _by_number([channels] if isinstance(channels, str) else channels)
+        classes = _by_number(entries.get("labels") or {})
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ConversionError(
+            f"{path} is not a valid description of the dataset ({error}). It should hold JSON such "
+            'as {"labels": {"background": 0, "liver": 1}, "channel_names": {"0": "CT"}}. Correct '
+            "it, or remove it to convert without names."
+        ) from error
+    return Description(path, entries, classes, list(numbered.values()), notes)
+
+
+def _by_number(names: Any) -> dict[str, str]:
+    """Names by value, from {"1": "liver"}, nnU-Net's {"liver": 1} or a list."""
+    if isinstance(names, list):
+        names = {str(number): name for number, name in enumerate(names)}
+    if not isinstance(names, dict):
+        raise ValueError(f"{names!r:.40} is not a set of names")
+    if all(clean(key).lstrip("-").isdigit() and isinstance(x, str) for key, x in names.items()):
+        found = {int(clean(key)): name for key, name in names.items()}
+    else:
+        regions = {
+            name: value if isinstance(value, list) else [value] for name, value in names.items()
+        }
+        # A region of several values is not a class: no voxel of the label map has it as its value.
+        found = {_whole(values[0]): name for name, values in regions.items() if len(values) == 1}
+    return {str(value): clean(found[value]) for value in sorted(found)}
+
+
+def _whole(value: Any) -> int:
+    number = float(clean(value) if isinstance(value, str) else value)
+    if not number.is_integer():
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(number)

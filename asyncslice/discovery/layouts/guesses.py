@@ -1,0 +1,139 @@
+"""Guessing which part of each path is a patient's id, and which patterns follow from that."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from asyncslice.discovery.names import (
+    base_names,
+    is_role,
+    may_be_label_name,
+    split_last_word,
+    split_modality,
+    telling_stem,
+    without_image_role,
+    without_label_role,
+)
+from asyncslice.formats.names import stem
+
+# By pattern without its extension, the files that it stands for and each one's patient.
+Groups = dict[str, dict[Path, str]]
+
+# A running number. Those of t1, of nnU-Net's _0000 and of a BIDS session are not ids.
+_RUNNING_NUMBER = re.compile(r"(?<![tT\d])(?<!ses-)(?!(?<=_)000\d$)\d")
+_SESSION = re.compile(
+    r"(?<![^\W_])(?:ses-[^\W_]+|baseline|follow-?up\d*|(?:19|20)\d\d-?[01]\d-?[0-3]\d"
+    r"|(?:ses|session|visit|tp|timepoint|time|week|month|year|day|fu)[-_]?\d+)(?![^\W_])",
+    re.IGNORECASE,
+)
+_BIDS_FOLDERS = ("anat", "dwi", "func", "fmap", "perf")
+
+
+def ranked_guesses(files: list[Path]) -> list[Groups]:
+    """Ways to sort files into patterns, the most plausible first."""
+    names = {path: telling_stem(path.name) for path in files}
+    bases = base_names(set(names.values()))
+    guesses: list[Callable[[Path], str]] = [
+        lambda path: stem(path.parts[0]),
+        lambda path: names[path],
+        lambda path: without_image_role(without_label_role(names[path])),
+        lambda path: split_last_word(names[path])[0],
+        lambda path: re.sub(r"(?<=.)_\d{4}$", "", names[path]),
+        lambda path: path.parent.name or names[path],
+        lambda path: names[path].partition("_")[0] or path.name,
+        lambda path: bases.get(names[path], names[path]),
+        lambda path: max(re.findall(r"\d+", names[path]), key=len, default=names[path]),
+        lambda path: path.parts[1] if len(path.parts) > 2 else path.parts[0],
+    ]
+    scored: list[tuple[tuple[int, ...], Groups]] = []
+    for guess in guesses:
+        ids = {path: guess(path) for path in files}
+        # Neither what a file is, nor when it was taken, is whose it is.
+        if any(
+            is_role(x) or may_be_label_name(x) or _SESSION.fullmatch(x) for x in {*ids.values()}
+        ):
+            continue
+        patterns = {path: _as_pattern(telling_stem(path.as_posix()), ids[path]) for path in files}
+        if not all("{patient}" in pattern for pattern in patterns.values()):
+            continue
+        variants = [_group(patterns, ids)]
+        by_session = _group({path: _mark_session(one) for path, one in patterns.items()}, ids)
+        if len(by_session) < len(variants[0]):
+            variants.insert(0, by_session)
+        score = min(_implausibility(groups, len(files)) for groups in variants)
+        scored += [(score, one) for one in variants if all(one != seen for _, seen in scored)]
+    return [groups for _, groups in sorted(scored, key=lambda entry: entry[0])]
+
+
+def common(groups: Groups) -> Groups:
+    """The patterns that most patients have a file for."""
+    counts = {pattern: len(set(files.values())) for pattern, files in groups.items()}
+    most = max(counts.values(), default=0)
+    return {pattern: groups[pattern] for pattern, count in counts.items() if count > most / 2}
+
+
+def _group(patterns: dict[Path, str], ids: dict[Path, str]) -> Groups:
+    groups: Groups = defaultdict(dict)
+    for path, pattern in patterns.items():
+        groups[pattern][path] = ids[path]
+    for depth in range(max(len(path.parts) for path in ids) - 1):
+        _merge_siblings(groups, depth)
+    return dict(sorted(groups.items()))
+
+
+def _merge_siblings(groups: Groups, depth: int) -> None:
+    """Folders that share no patient, such as train and test, are parts of one field."""
+    siblings = defaultdict(list)
+    for pattern in groups:
+        parts = pattern.split("/")
+        if depth < len(parts) - 1 and "{" not in parts[depth]:
+            siblings["/".join([*parts[:depth], "*", *parts[depth + 1 :]])].append(pattern)
+    for merged, patterns in siblings.items():
+        ids = [patient for pattern in patterns for patient in set(groups[pattern].values())]
+        if len(patterns) > 1 and len(set(ids)) == len(ids):
+            groups[merged] = {k: v for pattern in patterns for k, v in groups.pop(pattern).items()}
+
+
+def _as_pattern(path: str, patient: str) -> str:
+    """The path with a placeholder wherever the id stands as a whole word or number."""
+    edge = "[0-9]" if patient.isdigit() else r"[^\W_]"
+    pieces = path.split(patient) if patient else [path]
+    pattern = pieces[0]
+    for piece in pieces[1:]:
+        is_part = re.search(edge, pattern[-1:] + piece[:1])
+        pattern += (patient if is_part else "{patient}") + piece
+    return pattern
+
+
+def _mark_session(pattern: str) -> str:
+    """A session is named as one, or is a folder in the patient's that tells no role."""
+    if match := _SESSION.search(pattern):
+        return pattern.replace(match.group(), "{session}")
+    match = re.search(r"\{patient\}/([^/{]+)/", pattern)
+    if not match:
+        return pattern
+    name = match[1]
+    if is_role(name) or split_modality(name)[1] or may_be_label_name(name) or name in _BIDS_FOLDERS:
+        return pattern
+    tail = re.sub(
+        rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "{session}", pattern[match.start(1) :]
+    )
+    return pattern[: match.start(1)] + tail
+
+
+def _implausibility(groups: Groups, files: int) -> tuple[int, ...]:
+    """The best guess has the numbers in its ids, and pairs most files."""
+    patterns = common(groups)
+    complete = set.intersection(*(set(found.values()) for found in patterns.values()))
+    paired = sum(patient in complete for found in patterns.values() for patient in found.values())
+    numbered = any(_RUNNING_NUMBER.search(pattern) for pattern in patterns)
+    return (
+        len(complete) == 1 and numbered,
+        paired <= files / 2,
+        numbered,
+        len(patterns) == 1,
+        -paired,
+        len(patterns),
+        sum(pattern.count("*") for pattern in patterns),
+    )

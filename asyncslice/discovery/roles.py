@@ -1,0 +1,54 @@
+"""Deciding which fields are label maps."""
+
+from collections.abc import Mapping
+
+from asyncslice.discovery.content import Content, Survey
+from asyncslice.discovery.names import is_image_name, is_label_name, is_role
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.errors import UsageError
+
+_SAMPLE_KEYS = ("patient", "slice")
+
+
+def choose_labels(
+    pairing: Pairing, wanted: list[str] | None, known: Mapping[str, bool]
+) -> list[str]:
+    """The fields that the user `wanted`; by default, as a store has them or as they look."""
+    fields = pairing.fields
+    for name in fields:
+        if name in _SAMPLE_KEYS:
+            raise UsageError(f"Every sample has the key {name!r}, so rename that field.")
+    if wanted is None:
+        return [name for name in fields if _is_label(pairing, name, known.get(name))]
+    for name in wanted:
+        if name not in fields:
+            raise UsageError(f"--label {name}: the fields are only {', '.join(fields)}.")
+    return wanted
+
+
+def _is_label(pairing: Pairing, name: str, stored: bool | None) -> bool:
+    if stored is not None:
+        if not stored and is_label_name(name):
+            pairing.warnings.append(
+                f"The field {name!r} stays an image, as the store has it. If it is a label map, "
+                f"pass --label {name} --overwrite."
+            )
+        return stored
+    if name == "label" or name in pairing.labels:
+        return True
+    by_name = is_label_name(name)
+    if not by_name and (len(pairing.fields) == 1 or is_role(name) or is_image_name(name)):
+        return False
+    content = Survey().first_clear(pairing.files(name))
+    if by_name and content is Content.IMAGE:
+        pairing.warnings.append(
+            f"The field {name!r} is read as an image, since its voxels do not look like classes. "
+            f"If it is a label map, add --label {name}."
+        )
+        return False
+    if not by_name and content.is_label:
+        pairing.warnings.append(
+            f"The field {name!r} is read as a label map, since its voxels look like classes. To "
+            "decide yourself, name the label maps with --label, or pass --label none."
+        )
+    return by_name or content.is_label
