@@ -184,6 +184,8 @@ def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
 def _print_pairing(summary: ConversionSummary) -> None:
     cohort = summary.cohort
     echo(f"Layout: {cohort.layout}, in {cohort.root}")
+    for line in cohort.listing:
+        echo(line)
     for name in cohort.fields:
         names = cohort.channel_names.get(name) or [
             f"{value} {text}" for value, text in cohort.class_names.get(name, {}).items()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from asyncslice.conversion.execution import choose_workers, thread_pool
-from asyncslice.conversion.options import Options, Series
+from asyncslice.conversion.options import Options
 from asyncslice.conversion.run import Run
 from asyncslice.conversion.summary import ConversionSummary
 from asyncslice.discovery import FieldPatterns
@@ -35,7 +35,7 @@ def convert(
     allow_unlabelled: bool = False,
     attributes: str | os.PathLike[str] | None = None,
     frames: str | None = None,
-    series: Series | None = None,
+    series: FieldPatterns | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     dry_run: bool = False,

@@ -15,7 +15,6 @@ from asyncslice.errors import ConversionError, UsageError
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.encoding import from_json
 
-Series = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 _PER_PATIENT = ("planes", "orient", "compression", "nan", "trust_voxel_order", "resample")
 
 
@@ -55,7 +54,7 @@ class Options:
         allow_unlabelled: bool,
         attributes: str | os.PathLike[str] | None,
         frames: str | None,
-        series: Series | None,
+        series: FieldPatterns | None,
     ) -> Self:
         """Check what a user passed."""
         options = cls(
@@ -69,7 +68,7 @@ class Options:
             resample=bool(resample),
             allow_unlabelled=bool(allow_unlabelled),
             attributes=None if attributes is None else str(absolute(attributes)),
-            frames=frames,
+            frames=None if frames == "channels" else frames,
             series=_parse_series(series) if series else None,
         )
         if options.compression not in COMPRESSIONS:
@@ -138,7 +137,6 @@ class Options:
         allowed = replace(
             stored,
             planes=self.planes,
-            label=self.label if self._labels() == stored._labels() else stored.label,
             resample=stored.resample or self.resample,
             allow_unlabelled=stored.allow_unlabelled or self.allow_unlabelled,
             attributes=self.attributes,
@@ -157,14 +155,11 @@ class Options:
             f"  stored: {stored._command()}\n  now:    {self._command()}\n{remedy}"
         )
 
-    def _labels(self) -> list[str]:
-        return ["label"] if self.label is None else self.label
-
     def _command(self) -> str:
         return shlex.join(_repeated("--plane", self.planes) + self.arguments())
 
 
-def _parse_series(series: Series) -> list[str]:
+def _parse_series(series: FieldPatterns) -> list[str]:
     if isinstance(series, Mapping):
         return [f"{name}={text}" for name, texts in series.items() for text in _listed(texts)]
     return _listed(series)

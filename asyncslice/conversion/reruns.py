@@ -1,5 +1,6 @@
 """What a run without --overwrite must leave as it is: the options, and what the data means."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from asyncslice.conversion.options import Options
@@ -15,7 +16,10 @@ def check_options(existing: Existing, options: Options, store: Path) -> None:
     conversion = existing.settings.conversion
     # Receipts alone do not tell how the files were paired, so that is taken to be as it is now.
     unknown = {} if "source" in conversion else options.to_json()
-    options.check_continues(Options.from_json(unknown | conversion.get("options", {})), store)
+    stored = Options.from_json(unknown | conversion.get("options", {}))
+    if options.label in (None, sorted(existing.settings.labels)):
+        stored = replace(stored, label=options.label)  # Either way, the fields keep their roles.
+    options.check_continues(stored, store)
 
 
 def check_source(existing: Existing, plan: Plan, source: Path, store: Path) -> None:

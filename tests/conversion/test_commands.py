@@ -69,7 +69,7 @@ def test_statuses_tell_failure_from_skipping_and_misuse(source, tmp_path):
     ("name", "message"),
     [
         ("gone", "does not exist"),
-        ("", "no NIfTI files"),
+        ("", "holds no scans"),
         ("a.zip", "archive"),
         ("a.xlsx", "as CSV"),
     ],

@@ -120,6 +120,7 @@ def test_planes_are_added_by_the_recorded_command(source, tmp_path):
     np.testing.assert_array_equal(catalog(store).digests, before.digests)
 
 
+@pytest.mark.filterwarnings("ignore:Left out")
 @pytest.mark.parametrize(
     "option",
     [
