@@ -32,6 +32,17 @@ def check_source(existing: Existing, plan: Plan, source: Path, store: Path) -> N
         )
 
 
+def with_known_classes(cohort: Cohort, known: StoreSettings) -> Cohort:
+    """A class may be named only in a file that cannot be read at present, and so is not lost."""
+    names = {
+        field: dict(
+            sorted((old | cohort.class_names.get(field, {})).items(), key=lambda pair: int(pair[0]))
+        )
+        for field, old in known.class_names.items()
+    }
+    return replace(cohort, class_names=cohort.class_names | names)
+
+
 def check_meanings(existing: Existing, plan: Plan, cohort: Cohort, store: Path) -> None:
     """Refuse a source that has lost a field, a channel or a class, or gives one another sense."""
     known = existing.settings

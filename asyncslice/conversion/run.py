@@ -51,6 +51,8 @@ class Run:
         self._warnings = list(self._cohort.warnings)
         if existing:
             reruns.check_source(existing, self.plan, source, folder.root)
+            if self.plan.failures:
+                self._cohort = reruns.with_known_classes(self._cohort, existing.settings)
             reruns.check_meanings(existing, self.plan, self._cohort, folder.root)
             self._warn_of_losses(existing)
         self._channels = (existing.channels if existing else {}) | self.plan.channels

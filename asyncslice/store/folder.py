@@ -111,7 +111,7 @@ class StoreFolder:
         discarded = self.staging / uuid.uuid4().hex
         with suppress(FileNotFoundError):
             (self.root / name).rename(discarded)
-        shutil.rmtree(discarded, ignore_errors=True)
+        _remove_folder(discarded)
 
     def _replace(self, key: str, data: bytes) -> None:
         with suppress(OSError):
@@ -125,4 +125,9 @@ class StoreFolder:
 
     def _remove_staging(self) -> None:
         for folder in self.root.glob(f"{_STAGING}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove_folder(folder)
+
+
+def _remove_folder(path: Path) -> None:
+    if path.is_dir():  # rmtree would open a pipe, and wait for a writer.
+        shutil.rmtree(path, ignore_errors=True)
