@@ -15,9 +15,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-$(VENV)/installed: requirements-dev.txt pyproject.toml
+$(VENV)/requirements: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)/installed: $(VENV)/requirements pyproject.toml setup.py $(wildcard asyncslice/read/kernel/*)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 

@@ -48,3 +48,8 @@ class Geometry:
     def stack(self, voxels: Array, plane: str) -> Array:
         """View stored (c, z, y, x) voxels as (c, slices, height, width), in stored order."""
         return np.moveaxis(voxels, 3 - self.planes[plane], 1)
+
+
+def index_matrix(matrix: Array) -> Array:
+    """A 4 x 4 matrix over (x, y, z, 1) as the kernel takes it: 3 x 4, over (z, y, x, 1)."""
+    return matrix[..., 2::-1, :][..., [2, 1, 0, 3]]

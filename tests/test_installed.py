@@ -8,8 +8,6 @@ import sys
 import pytest
 from support import ROOT, run_script
 
-pytest.importorskip("hatchling")
-
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -19,9 +17,9 @@ def run(*command, **options):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_converts_and_loads(route, scans, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
-    no_caches = shutil.ignore_patterns("__pycache__")
+    no_caches = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(ROOT / "asyncslice", project / "asyncslice", ignore=no_caches)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
     pip = [sys.executable, "-m", "pip"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]

@@ -9,7 +9,7 @@ from google_crc32c import value as crc32c
 from support import ROOT, ids
 
 from asyncslice import AsyncSliceLoader, SliceDataset, StoreError
-from asyncslice.store.codec import DamageError
+from asyncslice.read.plan import DamageError
 from asyncslice.store.shard import parse_index
 
 STORE = ROOT / "tests" / "fixtures" / "v1.zarr"

@@ -14,9 +14,9 @@ from google_crc32c import value as crc32c
 
 with atheris.instrument_imports(include=["asyncslice"]):
     from asyncslice import SliceDataset, StoreError
+    from asyncslice.read.plan import DamageError
     from asyncslice.sources.stored import StoreSource
     from asyncslice.store.catalog import CATALOG_KEY, Catalog
-    from asyncslice.store.codec import DamageError
     from asyncslice.store.shard import index_size, parse_index
     from asyncslice.store.storage import LocalStorage
     from asyncslice.store.store import Store

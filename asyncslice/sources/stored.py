@@ -30,7 +30,7 @@ class StoredStack:
         self.flipped = record.geometry.is_flipped(plane)
         self.statistics = entry.statistics
         reader = store.reader(record, field, plane)
-        self.read, self.advise = reader.read, reader.advise
+        self.read, self.advise = reader.read, lambda position: reader.advise(position, position + 1)
 
 
 class StoreSource(Source):

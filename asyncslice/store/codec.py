@@ -1,43 +1,46 @@
-"""One slice to one Zarr chunk and back: Blosc or raw bytes, then a CRC-32C."""
+"""Which codec a field gets under each compression, and encoding one slice with it."""
 
-import struct
+from typing import Any
 
-from google_crc32c import value as crc32c
-from numcodecs import blosc
+import numpy as np
 
 from asyncslice.grid import Array
+from asyncslice.read import blosc
+from asyncslice.read.execution import encode_delta
+from asyncslice.read.plan import Codec
 
-COMPRESSIONS = ("lz4", "zstd", "none")
-CHECKSUM_SIZE = 4
-# Decoded size and frame size, from the 16-byte header of a Blosc frame.
-_FRAME_SIZES = struct.Struct("<4xI4xI")
-
-# numcodecs would make a multiprocessing lock for Blosc's own thread pool, which we never want.
-# That lock fixes the start method for the whole program, and leaks when a worker is killed.
-blosc._MUTEX_IS_INIT = True
+COMPRESSIONS = ("lz4", "delta", "zstd", "none")
+DELTA_NAME = "asyncslice.delta"
 
 
-class DamageError(Exception):
-    """Bytes are not what was written. Whoever knows their place turns this into a StoreError."""
+def chunk_codec(compression: str, dtype: np.dtype[Any]) -> Codec:
+    """The delta codec is for 8- and 16-bit integers. Beside those, other types get lz4."""
+    if compression == "delta" and dtype.kind in "iu" and dtype.itemsize <= 2:
+        return Codec.DELTA
+    return Codec.RAW if compression == "none" else Codec.BLOSC
 
 
-def check_chunk(body: memoryview, trailer: bytes | memoryview, expected: int) -> None:
-    """Compare a chunk's checksum with the one that follows it, and with the catalog's."""
-    computed = crc32c(body)
-    if computed.to_bytes(CHECKSUM_SIZE, "little") != trailer:
-        raise DamageError("a chunk fails its checksum")
-    if computed != expected:
-        raise DamageError("a chunk is not the one that the catalog lists")
+def encode_chunk(pixels: Array, compression: str) -> bytes:
+    """A C-contiguous, little-endian (channels, height, width) slice, without its checksum."""
+    codec = chunk_codec(compression, pixels.dtype)
+    if codec == Codec.BLOSC:
+        return blosc.compress(pixels, _compressor(compression))
+    return encode_delta(pixels) if codec == Codec.DELTA else pixels.tobytes()
 
 
-def decompress_chunk(chunk: bytes, expected: int, out: Array) -> None:
-    """Check a Blosc chunk, then decode it into the C-contiguous `out`.
+def zarr_compressors(compression: str, dtype: np.dtype[Any], width: int) -> list[dict[str, Any]]:
+    """The Zarr codecs that follow "bytes", for slices of this width."""
+    codec = chunk_codec(compression, dtype)
+    checksum: dict[str, Any] = {"name": "crc32c"}
+    if codec == Codec.RAW:
+        return [checksum]
+    settings: dict[str, Any] = {"typesize": dtype.itemsize}
+    if codec == Codec.DELTA:
+        return [{"name": DELTA_NAME, "configuration": settings | {"width": width}}, checksum]
+    name = _compressor(compression)
+    settings |= {"cname": name, "clevel": blosc.LEVELS[name], "shuffle": "shuffle", "blocksize": 0}
+    return [{"name": "blosc", "configuration": settings}, checksum]
 
-    Blosc notices almost no damage and reads past a short input, so all is checked before it runs.
-    """
-    body = memoryview(chunk)[:-CHECKSUM_SIZE]
-    check_chunk(body, chunk[-CHECKSUM_SIZE:], expected)
-    size = len(body)
-    if size < _FRAME_SIZES.size or _FRAME_SIZES.unpack_from(body) != (out.nbytes, size):
-        raise DamageError("a chunk has the wrong size")
-    blosc.decompress(body, out)
+
+def _compressor(compression: str) -> str:
+    return "zstd" if compression == "zstd" else "lz4"

@@ -1,9 +1,10 @@
 """A value that many threads want at the same moment."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
+
+from asyncslice import forks
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Once(Generic[T]):
         self._attempts: dict[int, Future[T]] = {}
 
     def get(self, make: Callable[[], T]) -> T:
-        process = os.getpid()
+        process = forks.generation
         attempt = self._attempts.get(process)
         if attempt is None:
             mine: Future[T] = Future()

@@ -1,8 +1,10 @@
-"""Reading single slices from a shard file."""
+"""A shard file: its index, and its chunks as the kernel takes them."""
 
 import sys
 import weakref
 from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -10,7 +12,8 @@ from google_crc32c import value as crc32c
 
 from asyncslice.errors import StoreError
 from asyncslice.grid import Array
-from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
+from asyncslice.read.arrays import read_slice
+from asyncslice.read.plan import CHECKSUM_SIZE, Chunks, DamageError
 from asyncslice.store.once import Once
 from asyncslice.store.records import Shard
 from asyncslice.store.storage import Blob, Storage
@@ -35,7 +38,7 @@ def parse_index(data: bytes, chunks: int, shard_size: int) -> Array:
     return index
 
 
-def _open_file_limit() -> int:
+def open_file_limit() -> int:
     """A quarter of the process's descriptors; the rest belong to the user's program."""
     if sys.platform == "win32":
         return 128
@@ -49,58 +52,75 @@ _opened: "deque[weakref.ref[ShardReader]]" = deque()
 
 
 class ShardReader:
-    """Reads one field of one patient in one plane. Any number of threads may share it."""
+    """One field of one patient in one plane. Any number of threads may share it.
+
+    Args:
+        header: The kernel's description of the stack.
+    """
 
     def __init__(
-        self, storage: Storage, shard: Shard, compressed: bool, patient: str, field: str
+        self, storage: Storage, shard: Shard, header: bytes, patient: str, field: str
     ) -> None:
         self._storage = storage
         self._shard = shard
-        self._compressed = compressed
+        self._header = header
         self._patient = patient
         self._field = field
         self._blob: Blob | None = None
         self._index: Array | None = None
         self._index_read: Once[Array] = Once()
+        self._in_file: Chunks | None = None
+        self.must_fetch = not storage.has_descriptors
+
+    def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks:
+        """All chunks where they lie in the file; or, if they `must_fetch`, those `fetched`."""
+        if fetched is not None:
+            index = np.zeros((len(self._shard.checksums), 2), np.uint64)
+            sizes = np.array([*map(len, fetched.values())], np.uint64)
+            index[list(fetched)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
+            return Chunks(self._table(index), b"".join(fetched.values()))
+        chunks = self._in_file
+        if chunks is None:
+            try:
+                blob, index = self._open()
+            except (DamageError, OSError) as error:
+                raise self.explain(error) from error
+            chunks = self._in_file = Chunks(self._table(index), blob.descriptor, blob)
+        return chunks
+
+    def fetch(self, position: int) -> bytes:
+        """One chunk with its checksum, which is yet to be checked."""
+        try:
+            blob, index = self._open()
+            return blob.read(*index[position].tolist())
+        except (DamageError, OSError) as error:
+            raise self.explain(error) from error
 
     def read(self, position: int, out: Array) -> int:
         """Decode the slice at a stored position into the C-contiguous `out`; count the bytes."""
+        chunks = self.chunks({position: self.fetch(position)} if self.must_fetch else None)
         try:
-            blob, index = self._open()
-            offset, size = index.item(position, 0), index.item(position, 1)
-            expected = self._shard.checksums.item(position)
-            if self._compressed:
-                decompress_chunk(blob.read(offset, size), expected, out)
-            else:
-                body, trailer = out.data.cast("B"), memoryview(bytearray(CHECKSUM_SIZE))
-                if (
-                    size != len(body) + CHECKSUM_SIZE
-                    or blob.read_into(offset, [body, trailer]) < size
-                ):
-                    raise DamageError("a chunk has the wrong size")
-                check_chunk(body, trailer, expected)
+            return read_slice(chunks, position, out)
         except (DamageError, OSError) as error:
-            raise self._explain(error) from error
-        return int(size)
+            raise self.explain(error) from error
 
-    def advise(self, position: int) -> None:
-        """Have the system fetch a slice in the background."""
-        try:
+    def advise(self, first: int, end: int) -> None:
+        """Have the system fetch some consecutive slices in the background."""
+        with suppress(DamageError, OSError):  # The read that follows reports it.
             blob, index = self._open()
-            blob.advise(*index[position].tolist())
-        except (DamageError, OSError):
-            pass  # The read that follows reports it.
+            start = index.item(first, 0)
+            blob.advise(start, max(index.item(end - 1, 0) + index.item(end - 1, 1) - start, 1))
 
     def close(self) -> None:
-        """Give up the descriptor. The next read opens the file again."""
-        self._blob = None
+        """Give up the descriptor once no plan holds it. The next read opens the file again."""
+        self._blob = self._in_file = None
 
     def _open(self) -> tuple[Blob, Array]:
         blob, index = self._blob, self._index
         if blob is None:
             blob = self._blob = self._storage.open(self._shard.key)
             _opened.append(weakref.ref(self))
-            if len(_opened) > _open_file_limit() and (oldest := _opened.popleft()()):
+            if len(_opened) > open_file_limit() and (oldest := _opened.popleft()()):
                 oldest.close()
         if index is None:
             index = self._index = self._index_read.get(partial(self._read_index, blob))
@@ -111,7 +131,12 @@ class ShardReader:
         size = index_size(chunks)
         return parse_index(blob.read(max(end - size, 0), size), chunks, end)
 
-    def _explain(self, error: Exception) -> StoreError:
+    def _table(self, index: Array) -> bytes:
+        entries = np.column_stack([index, self._shard.checksums])
+        return self._header + entries.astype(np.uint64).tobytes()
+
+    def explain(self, error: BaseException) -> StoreError:
+        """Words a DamageError or an OSError of this shard."""
         location = self._storage.location
         where = f"field {self._field!r} of patient {self._patient!r} in {location}"
         if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):

@@ -6,15 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from asyncslice.store.catalog import MAX_CATALOG_BYTES
+from asyncslice.store.files import open_regular, read_regular
+
 
 class Blob(Protocol):
     """One open file or object. Any number of threads may use it at once."""
 
+    @property
+    def descriptor(self) -> int:
+        """For the kernel to read from, where the storage `has_descriptors`."""
+
     def read(self, offset: int, size: int) -> bytes:
         """A range of bytes, which may be short only where the file ends."""
-
-    def read_into(self, offset: int, buffers: list[memoryview]) -> int:
-        """Fill `buffers` with consecutive bytes, and return how many there were."""
 
     def advise(self, offset: int, size: int) -> None:
         """Say that a range will be read soon."""
@@ -26,11 +30,13 @@ class Storage(Protocol):
     Attributes:
         location: The path or URL for messages, without credentials.
         latency_bound: Whether reads spend their time waiting, so that many should run at once.
+        has_descriptors: Whether the kernel can read its files itself.
         repair: What to do about a damaged patient, for messages.
     """
 
     location: str
     latency_bound: bool
+    has_descriptors: bool
     repair: str
 
     def read(self, key: str) -> bytes:
@@ -47,6 +53,7 @@ class LocalStorage:
     """A folder."""
 
     latency_bound = False
+    has_descriptors = hasattr(os, "pread")
     repair = "delete this patient's folder and run the same asyncslice-convert command again"
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
@@ -54,42 +61,38 @@ class LocalStorage:
         self.location = str(Path(root).expanduser().absolute())
 
     def read(self, key: str) -> bytes:
-        return Path(self.location, key).read_bytes()
+        return read_regular(Path(self.location, key), MAX_CATALOG_BYTES)
 
     async def aread(self, key: str) -> bytes:
-        import aiofiles  # It imports asyncio, which workers have no use for.
+        import asyncio  # Workers import this module, and have no use for asyncio.
 
-        async with aiofiles.open(Path(self.location, key), "rb") as file:
-            return await file.read()
+        return await asyncio.to_thread(self.read, key)
 
     def open(self, key: str) -> Blob:
-        kind = _PositionedFile if hasattr(os, "pread") and hasattr(os, "preadv") else _SeekingFile
+        kind = _PositionedFile if self.has_descriptors else _SeekingFile
         return kind(f"{self.location}/{key}")
 
 
 class _File:
     """Closes with its last reference, so a cache may drop it while a thread still reads."""
 
-    _descriptor = -1
+    descriptor = -1
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self.descriptor = open_regular(path)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self._descriptor >= 0:
-            close(self._descriptor)
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
     def advise(self, offset: int, size: int) -> None:
         if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(self.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
 
 class _PositionedFile(_File):
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._descriptor, size, offset)
-
-    def read_into(self, offset: int, buffers: list[memoryview]) -> int:
-        return os.preadv(self._descriptor, buffers, offset)
+        return os.pread(self.descriptor, size, offset)
 
 
 class _SeekingFile(_File):
@@ -101,17 +104,5 @@ class _SeekingFile(_File):
 
     def read(self, offset: int, size: int) -> bytes:
         with self._lock:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            return os.read(self._descriptor, size)
-
-    def read_into(self, offset: int, buffers: list[memoryview]) -> int:
-        return scatter(self.read(offset, sum(map(len, buffers))), buffers)
-
-
-def scatter(data: bytes, buffers: list[memoryview]) -> int:
-    """Copy `data` into consecutive `buffers`, and return its length."""
-    rest = memoryview(data)
-    for buffer in buffers:
-        piece, rest = rest[: len(buffer)], rest[len(buffer) :]
-        buffer[: len(piece)] = piece
-    return len(data)
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            return os.read(self.descriptor, size)

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from asyncslice.checks import whole_number
 from asyncslice.errors import StoreError, UsageError
+from asyncslice.read.plan import stack_header
 from asyncslice.store.catalog import CATALOG_KEY, Catalog
+from asyncslice.store.codec import chunk_codec
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.remote.address import Address, parse_location
 from asyncslice.store.remote.cache import BLOCK, DEFAULT_SIZE, ChunkCache
@@ -31,12 +35,13 @@ class Store:
 
     def reader(self, record: PatientRecord, field: str, plane: str) -> ShardReader:
         """A reader of one patient's slices. It touches no file until the first read."""
-        compressed = self.catalog.settings.compression != "none"
-        shard = record.fields[field].shards[plane]
-        storage = self.storage
+        entry, storage = record.fields[field], self.storage
+        shard, dtype = entry.shards[plane], np.dtype(entry.dtype)
+        shape = len(entry.statistics), *record.geometry.stack_shape(plane)
+        header = stack_header(chunk_codec(self.catalog.settings.compression, dtype), dtype, shape)
         if isinstance(storage, RemoteStorage) and storage.cache:
-            return CachedShardReader(storage.cache, storage, shard, compressed, record.id, field)
-        return ShardReader(storage, shard, compressed, record.id, field)
+            return CachedShardReader(storage.cache, storage, shard, header, record.id, field)
+        return ShardReader(storage, shard, header, record.id, field)
 
 
 def locate(

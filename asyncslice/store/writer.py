@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
-from numcodecs import blosc
 
 from asyncslice.grid import Array, Geometry
-from asyncslice.store.codec import CHECKSUM_SIZE
+from asyncslice.read.plan import CHECKSUM_SIZE
+from asyncslice.store.codec import encode_chunk, zarr_compressors
 from asyncslice.store.metadata import encode_array, encode_group
 from asyncslice.store.records import Shard
 from asyncslice.store.store import GROUP_KEY
 
 _SLAB = 32
-_LEVELS = {"lz4": 9, "zstd": 1}
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,7 @@ def _write_shard(path: Path, stack: Array, compression: str) -> tuple[int, Array
     with path.open("wb") as file:
         for position, view in enumerate(iter_slices(stack)):
             pixels = np.ascontiguousarray(view, dtype)
-            body = (
-                pixels.data.cast("B") if compression == "none" else _compress(pixels, compression)
-            )
+            body = encode_chunk(pixels, compression)
             checksums[position] = checksum = crc32c(body)
             file.write(body)
             file.write(checksum.to_bytes(CHECKSUM_SIZE, "little"))
@@ -98,34 +95,19 @@ def _write_shard(path: Path, stack: Array, compression: str) -> tuple[int, Array
         return file.tell(), checksums
 
 
-def _compress(pixels: Array, compression: str) -> memoryview:
-    return memoryview(
-        blosc.compress(pixels, compression.encode(), _LEVELS[compression], blosc.SHUFFLE)
-    )
-
-
 @lru_cache(256)
 def _voxel_metadata(shape: tuple[int, ...], cut: int, dtype: str, compression: str) -> bytes:
     """An array in one shard, with a chunk per index of the axis `cut`, a negative number."""
     chunk = list(shape)
     chunk[cut] = 1
-    codecs: list[dict[str, Any]] = [{"name": "crc32c"}]
-    if compression != "none":
-        settings = {
-            "cname": compression,
-            "clevel": _LEVELS[compression],
-            "shuffle": "shuffle",
-            "typesize": np.dtype(dtype).itemsize,
-            "blocksize": 0,
-        }
-        codecs.insert(0, {"name": "blosc", "configuration": settings})
+    width = shape[-2] if cut == -1 else shape[-1]
     return encode_array(
         shape=shape,
         shards=shape,
         chunks=tuple(chunk),
         dtype=dtype,
         serializer={"name": "bytes", "configuration": {"endian": "little"}},
-        compressors=codecs,
+        compressors=zarr_compressors(compression, np.dtype(dtype), width),
         dimension_names=list("czyx"[-len(shape) :]),
     )
 

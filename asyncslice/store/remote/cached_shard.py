@@ -1,10 +1,10 @@
-"""Reading slices through the cache."""
+"""Fetching chunks through the cache."""
 
 import hashlib
 from contextlib import suppress
 
-from asyncslice.grid import Array
-from asyncslice.store.codec import CHECKSUM_SIZE, DamageError, check_chunk, decompress_chunk
+from asyncslice.read.checksum import check_chunk
+from asyncslice.read.plan import DamageError
 from asyncslice.store.records import Shard
 from asyncslice.store.remote.cache import ChunkCache
 from asyncslice.store.shard import ShardReader
@@ -22,41 +22,26 @@ class CachedShardReader(ShardReader):
         cache: ChunkCache,
         storage: Storage,
         shard: Shard,
-        compressed: bool,
+        header: bytes,
         patient: str,
         field: str,
     ) -> None:
-        super().__init__(storage, shard, compressed, patient, field)
+        super().__init__(storage, shard, header, patient, field)
         self._cache = cache
         # With the checksums in it, a shard that is converted anew has other names.
         place = f"{storage.location}\0{shard.key}\0{shard.size}\0".encode()
         self._identity = hashlib.sha256(place + shard.checksums.tobytes()).hexdigest()[:24]
 
-    def read(self, position: int, out: Array) -> int:
-        name = f"{self._identity}{position:08x}"
+    def fetch(self, position: int) -> bytes:
+        name, expected = f"{self._identity}{position:08x}", self._shard.checksums.item(position)
         if kept := self._cache.get(name):
             with suppress(DamageError):
-                return self._decode(kept, position, out)
+                check_chunk(kept, expected)
+                return kept
+        chunk = super().fetch(position)
         try:
-            blob, index = self._open()
-            chunk = blob.read(*index[position].tolist())
-            size = self._decode(chunk, position, out)
-        except (DamageError, OSError) as error:
-            raise self._explain(error) from error
+            check_chunk(chunk, expected)
+        except DamageError as error:
+            raise self.explain(error) from error
         self._cache.put(name, chunk)
-        return size
-
-    def advise(self, position: int) -> None:
-        """That would fetch the index, which the read may not need."""
-
-    def _decode(self, chunk: bytes, position: int, out: Array) -> int:
-        expected = self._shard.checksums.item(position)
-        if self._compressed:
-            decompress_chunk(chunk, expected, out)
-        elif len(chunk) != out.nbytes + CHECKSUM_SIZE:
-            raise DamageError("a chunk has the wrong size")
-        else:
-            body = memoryview(chunk)[:-CHECKSUM_SIZE]
-            check_chunk(body, chunk[-CHECKSUM_SIZE:], expected)
-            out.data.cast("B")[:] = body
-        return len(chunk)
+        return chunk

@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from asyncslice.store.catalog import MAX_CATALOG_BYTES
 from asyncslice.store.once import Once
 from asyncslice.store.remote.address import Address
 from asyncslice.store.remote.cache import ChunkCache
 from asyncslice.store.remote.client import connect
 from asyncslice.store.remote.failures import explain
 from asyncslice.store.remote.forks import claim_obstore
-from asyncslice.store.storage import Blob, scatter
+from asyncslice.store.storage import Blob
 
 
 class RemoteStorage:
@@ -23,6 +24,7 @@ class RemoteStorage:
     """
 
     latency_bound = True
+    has_descriptors = False
     repair = "upload this patient's folder again from a sound copy"
 
     def __init__(
@@ -65,7 +67,7 @@ class RemoteStorage:
 
         def run() -> None:
             try:
-                reading.set_result(self._request(lambda client: client.get(key).bytes()))
+                reading.set_result(self._request(lambda client: _whole(client.get(key))))
             except BaseException as error:
                 reading.set_exception(error)
 
@@ -85,16 +87,20 @@ class RemoteStorage:
         raise failure
 
 
+def _whole(response: Any) -> Any:
+    if response.meta["size"] > MAX_CATALOG_BYTES:
+        raise OSError(f"it is over the limit of {MAX_CATALOG_BYTES:,} bytes")
+    return response.bytes()
+
+
 @dataclass(frozen=True)
 class _Object:
     storage: RemoteStorage
     key: str
+    descriptor = -1
 
     def read(self, offset: int, size: int) -> bytes:
         return self.storage.read_range(self.key, offset, size)
-
-    def read_into(self, offset: int, buffers: list[memoryview]) -> int:
-        return scatter(self.read(offset, sum(map(len, buffers))), buffers)
 
     def advise(self, offset: int, size: int) -> None:
         """Nothing is fetched ahead of its read: there is no page cache to hold it."""

@@ -1,0 +1,170 @@
+/* Casts between any two types. */
+#include <math.h>
+
+#include "values.h"
+
+enum { BLOCK = 256 };
+
+static float from_half(uint16_t half) {
+    uint32_t bits = (uint32_t)(half & 0x7FFF) << 13;
+    /* The product corrects the exponent's bias, for subnormal numbers too. */
+    float size = load_f32(&bits) * 0x1p112f;
+    if ((half & 0x7C00) == 0x7C00) {
+        bits |= 0x7F800000;
+        size = load_f32(&bits);
+    }
+    return half & 0x8000 ? -size : size;
+}
+
+static uint16_t to_half(double value) {
+    uint16_t sign = load_u64(&value) >> 48 & 0x8000;
+    double size = fabs(value);
+    if (isnan(value))
+        return sign | 0x7E00 | (load_u64(&value) >> 42 & 0x3FF);
+    if (size >= 65520)
+        return sign | 0x7C00;
+    /* Adding a number whose last bit is worth a half's last bit rounds to nearest even. */
+    uint64_t exponent = greatest(load_u64(&size) >> 52, 1023 - 14), bits = (exponent + 42) << 52;
+    double rounded = size + load_f64(&bits);
+    return sign | (((exponent - (1023 - 14)) << 10) + (load_u64(&rounded) - bits));
+}
+
+INLINE double nearest_within(double value, double low, double high) {
+    value = value == value ? value : 0;
+    return rint(value < low ? low : value > high ? high : value);
+}
+
+#define EACH(To, From, expression)                                                                 \
+    for (size_t at = 0; at < count; at++) {                                                        \
+        From value;                                                                                \
+        memcpy(&value, (const uint8_t *)in + at * sizeof value, sizeof value);                     \
+        ((To *)out)[at] = (To)(expression);                                                        \
+    }                                                                                              \
+    return
+
+#define FROM_INTEGERS(To)                                                                          \
+    case U8:                                                                                       \
+        EACH(To, uint8_t, value);                                                                  \
+    case I8:                                                                                       \
+        EACH(To, int8_t, value);                                                                   \
+    case U16:                                                                                      \
+        EACH(To, uint16_t, value);                                                                 \
+    case I16:                                                                                      \
+        EACH(To, int16_t, value);                                                                  \
+    case U32:                                                                                      \
+        EACH(To, uint32_t, value);                                                                 \
+    case I32:                                                                                      \
+        EACH(To, int32_t, value);                                                                  \
+    case U64:                                                                                      \
+        EACH(To, uint64_t, value);                                                                 \
+    case I64:                                                                                      \
+        EACH(To, int64_t, value)
+
+#define INTEGER_CAST(name, To)                                                                     \
+    INLINE void name(void *restrict out, const void *restrict in, Type from, size_t count) {       \
+        switch (from) {                                                                            \
+        default:                                                                                   \
+            FROM_INTEGERS(To);                                                                     \
+        }                                                                                          \
+    }
+
+#define FLOAT_CAST(name, To)                                                                       \
+    INLINE void name(void *restrict out, const void *restrict in, Type from, size_t count) {       \
+        switch (from) {                                                                            \
+            FROM_INTEGERS(To);                                                                     \
+        case F16:                                                                                  \
+            EACH(To, uint16_t, from_half(value));                                                  \
+        case F32:                                                                                  \
+            EACH(To, float, value);                                                                \
+        default:                                                                                   \
+            EACH(To, double, value);                                                               \
+        }                                                                                          \
+    }
+
+INTEGER_CAST(to_8_bits, uint8_t)
+INTEGER_CAST(to_16_bits, uint16_t)
+INTEGER_CAST(to_32_bits, uint32_t)
+INTEGER_CAST(to_64_bits, uint64_t)
+FLOAT_CAST(to_float32, float)
+FLOAT_CAST(to_float64, double)
+
+/* To float32 or float64, or from one integer type to another. */
+INLINE void cast_directly_loop(void *out, Type to, const void *in, Type from, size_t count) {
+    if (to == F32)
+        to_float32(out, in, from, count);
+    else if (to == F64)
+        to_float64(out, in, from, count);
+    else if (type_size(to) == 1)
+        to_8_bits(out, in, from, count);
+    else if (type_size(to) == 2)
+        to_16_bits(out, in, from, count);
+    else if (type_size(to) == 4)
+        to_32_bits(out, in, from, count);
+    else
+        to_64_bits(out, in, from, count);
+}
+VECTORISED(cast_directly, (void *out, Type to, const void *in, Type from, size_t count),
+           (out, to, in, from, count))
+
+INLINE void round_float64_loop(void *restrict out, Type to, const void *restrict in, size_t count) {
+    switch (to) {
+    case U8:
+        EACH(uint8_t, double, nearest_within(value, 0, UINT8_MAX));
+    case I8:
+        EACH(int8_t, double, nearest_within(value, INT8_MIN, INT8_MAX));
+    case U16:
+        EACH(uint16_t, double, nearest_within(value, 0, UINT16_MAX));
+    case I16:
+        EACH(int16_t, double, nearest_within(value, INT16_MIN, INT16_MAX));
+    case U32:
+        EACH(uint32_t, double, nearest_within(value, 0, UINT32_MAX));
+    case I32:
+        EACH(int32_t, double, nearest_within(value, INT32_MIN, INT32_MAX));
+    case U64: /* The greatest doubles that these two types hold. */
+        EACH(uint64_t, double, nearest_within(value, 0, 0x1p64 - 2048));
+    case I64:
+        EACH(int64_t, double, nearest_within(value, -0x1p63, 0x1p63 - 1024));
+    default:
+        EACH(uint16_t, double, to_half(value));
+    }
+}
+VECTORISED(round_float64, (void *out, Type to, const void *in, size_t count), (out, to, in, count))
+
+static void halve_portable(uint16_t *out, const float *in, size_t count) {
+    for (size_t at = 0; at < count; at++)
+        out[at] = to_half(in[at]);
+}
+
+#ifdef AVX2
+AVX2 static void halve_avx2(uint16_t *out, const float *in, size_t count) {
+    size_t at = 0;
+    for (; at + 8 <= count; at += 8)
+        _mm_storeu_si128((void *)(out + at),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(in + at), _MM_FROUND_TO_NEAREST_INT));
+    halve_portable(out + at, in + at, count - at);
+}
+#endif
+
+static void cast_through_float(void *out, Type to, const void *in, Type from, size_t count) {
+    if (to == F16 && fits_float32(from)) {
+        float values[BLOCK];
+        cast_directly(values, F32, in, from, count);
+        CHOOSE(halve)(out, values, count);
+    } else {
+        double values[BLOCK];
+        cast_directly(values, F64, in, from, count);
+        round_float64(out, to, values, count);
+    }
+}
+
+void cast(void *restrict out, Type to, const void *restrict in, Type from, size_t count) {
+    if (from == to)
+        memcpy(out, in, count * type_size(to));
+    else if (to == F32 || to == F64 || (is_integer(from) && is_integer(to)))
+        cast_directly(out, to, in, from, count);
+    else
+        for (size_t done = 0; done < count; done += BLOCK)
+            cast_through_float((uint8_t *)out + done * type_size(to), to,
+                               (const uint8_t *)in + done * type_size(from), from,
+                               least(BLOCK, count - done));
+}

@@ -1,0 +1,94 @@
+/* Everything that the other stages take for granted about a plan. */
+#include <math.h>
+
+#include "output.h"
+
+static bool is_within(int64_t value, int64_t low, int64_t high) {
+    return low <= value && value <= high;
+}
+
+static bool is_part_of(int64_t first, int64_t count, size_t size) {
+    return first >= 0 && count >= 0 && (size_t)(first + count) <= size;
+}
+
+static bool is_shape(const int32_t shape[3]) {
+    return is_within(shape[0], 1, MAX_SIDE) && is_within(shape[1], 1, MAX_SIDE) &&
+           is_within(shape[2], 1, MAX_SIDE) && (int64_t)shape[1] * shape[2] <= INT32_MAX;
+}
+
+static bool is_moderate(double value) { return fabs(value) <= INT32_MAX; }
+
+static bool stack_is_sound(const StackHeader *stack) {
+    return is_within(stack->codec, 0, CODEC_COUNT - 1) &&
+           is_within(stack->type, 0, TYPE_COUNT - 1) && is_within(stack->channels, 1, MAX_SIDE) &&
+           is_shape(stack->shape);
+}
+
+static bool step_is_sound(const Step *step) {
+    float most = step->kind == BLUR ? MAX_SIGMA : step->kind == LOW_RESOLUTION ? 1 : INT32_MAX / 2;
+    for (int at = 0; at < 3; at++)
+        if (!(step->values[at] >= 0 && step->values[at] <= most))
+            return false;
+    return is_within(step->kind, 0, STEP_COUNT - 1);
+}
+
+static bool elastic_is_sound(const Plan *plan, const Output *output) {
+    const int32_t *points = output->points;
+    if (!points[0] && !points[1] && !points[2])
+        return true;
+    for (Axis along = 0; along < 3; along++)
+        if (points[along] != 1 && !is_within(points[along], 4, MAX_ELASTIC_POINTS))
+            return false;
+    return is_part_of(output->first_point, 3 * points[0] * points[1] * points[2],
+                      plan->point_count);
+}
+
+static bool geometry_is_sound(const Plan *plan, const Output *output) {
+    for (Axis axis = 0; axis < 3; axis++)
+        for (int along = 0; along < 4; along++)
+            if (!is_moderate(output->matrix[axis][along]))
+                return false;
+    if (!is_shape(output->shape) || !elastic_is_sound(plan, output))
+        return false;
+    const double *slices = output->matrix[SLICE];
+    return !(output->flags & NEIGHBOURS) ||
+           (!slices[ROW] && !slices[COLUMN] && !elastic_reach(plan, output, SLICE));
+}
+
+static bool destination_is_sound(const Plan *plan, const Output *output) {
+    if (!is_part_of(output->target, 1, plan->target_count) ||
+        !is_within(output->type, 0, TYPE_COUNT - 1))
+        return false;
+    const Target *target = plan->targets + output->target;
+    size_t size = type_size(output->type), room = target->size / size;
+    if ((uintptr_t)target->data % size || !is_within(output->start, 0, room) ||
+        !is_within(output->plane_stride, 0, INT64_MAX / MAX_SIDE / 8))
+        return false;
+    if (output->flags & LOCATE)
+        return output->type == I64 && is_part_of(output->start, 3, room);
+    int64_t planes = output->shape[SLICE],
+            plane = (int64_t)output->shape[ROW] * output->shape[COLUMN];
+    return is_part_of(output->start, (planes - 1) * output->plane_stride + plane, room) &&
+           (!output->step_count || planes * plane <= INT32_MAX);
+}
+
+static bool output_is_sound(const Plan *plan, const Output *output) {
+    return is_part_of(output->stack, 1, plan->stack_count) &&
+           is_part_of(output->channel, 1, plan->stacks[output->stack].header.channels) &&
+           is_part_of(output->first_class, output->class_count, plan->class_count) &&
+           is_part_of(output->first_step, output->step_count, plan->step_count) &&
+           geometry_is_sound(plan, output) && destination_is_sound(plan, output);
+}
+
+bool plan_is_sound(const Plan *plan) {
+    bool sound = true;
+    for (size_t at = 0; sound && at < plan->stack_count; at++)
+        sound = stack_is_sound(&plan->stacks[at].header);
+    for (size_t at = 0; sound && at < plan->step_count; at++)
+        sound = step_is_sound(plan->steps + at);
+    for (size_t at = 0; sound && at < plan->point_count; at++)
+        sound = fabsf(plan->points[at]) <= MAX_SIDE / 16;
+    for (size_t at = 0; sound && at < plan->output_count; at++)
+        sound = output_is_sound(plan, plan->outputs + at);
+    return sound;
+}

@@ -1,0 +1,145 @@
+#include "chunk.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+/* So few bytes are decoded at once that they reach the next stage in the first-level cache. */
+enum { CHECKSUM_SIZE = 4, BYTES_AT_ONCE = 4096 };
+
+static Status read_file(int descriptor, uint8_t *out, size_t size, uint64_t offset) {
+    while (size) {
+        ssize_t count = pread(descriptor, out, size, offset);
+        if (count < 0 && errno == EINTR)
+            continue;
+        if (count <= 0)
+            return count ? READ_FAILED : WRONG_SIZE;
+        out += count;
+        offset += count;
+        size -= count;
+    }
+    return OK;
+}
+
+static Status read_chunk(Chunk *chunk, const ChunkEntry *entry, size_t decoded_size) {
+    const Stack *stack = chunk->stack;
+    /* No codec doubles its input, so a greater size is refused before memory is taken for it. */
+    if (entry->size < CHECKSUM_SIZE || entry->size > 2 * decoded_size + 4096 ||
+        entry->offset > INT64_MAX / 2)
+        return WRONG_SIZE;
+    size_t slack = chunk->codec == DELTA ? delta_slack(stack->header.shape[COLUMN]) : 0;
+    if (!(chunk->bytes = scratch_take(entry->size + slack)))
+        return NO_MEMORY;
+    if (stack->descriptor >= 0)
+        return read_file(stack->descriptor, chunk->bytes, entry->size, entry->offset);
+    if (entry->offset + entry->size > stack->size)
+        return WRONG_SIZE;
+    memcpy(chunk->bytes, stack->data + entry->offset, entry->size);
+    return OK;
+}
+
+static Status check_chunk(const uint8_t *bytes, size_t size, uint64_t expected) {
+    uint32_t computed = crc32c(bytes, size);
+    if (computed != load_u32(bytes + size))
+        return WRONG_CHECKSUM;
+    return computed == expected ? OK : WRONG_CHUNK;
+}
+
+/* From here on the chunk is as if it had been stored without compression. */
+static Status decompress_elsewhere(Chunk *chunk, const Plan *plan, size_t size,
+                                   size_t decoded_size) {
+    uint8_t *decoded = scratch_take(decoded_size);
+    if (!decoded)
+        return NO_MEMORY;
+    bool done = plan->decompress(plan->context, chunk->bytes, size, decoded, decoded_size);
+    scratch_give(chunk->bytes);
+    chunk->bytes = decoded;
+    chunk->codec = RAW;
+    return done ? OK : MALFORMED;
+}
+
+Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t position,
+                  int64_t needed) {
+    const StackHeader *header = &stack->header;
+    size_t width = header->shape[COLUMN], rows = (size_t)header->channels * header->shape[ROW];
+    *chunk = (Chunk){.stack = stack, .position = position, .codec = header->codec};
+    chunk->item_size = type_size(header->type);
+    chunk->row_size = width * chunk->item_size;
+    chunk->rows_at_once = greatest(BYTES_AT_ONCE / chunk->row_size, 1);
+    if (!(chunk->room = scratch_take(chunk->rows_at_once * chunk->row_size)))
+        return NO_MEMORY;
+    if (chunk->codec == VOXELS)
+        return OK;
+
+    ChunkEntry entry;
+    memcpy(&entry, stack->chunks + position * sizeof entry, sizeof entry);
+    size_t size = entry.size - CHECKSUM_SIZE, decoded_size = rows * chunk->row_size;
+    TRY(read_chunk(chunk, &entry, decoded_size));
+    chunk->bytes_read = entry.size;
+    TRY(check_chunk(chunk->bytes, size, entry.checksum));
+    if (chunk->codec == RAW)
+        return size == decoded_size ? OK : WRONG_SIZE;
+    if (chunk->codec == DELTA)
+        return delta_open(&chunk->delta, chunk->bytes, size, chunk->item_size, width, rows);
+    if (!blosc_fits(chunk->bytes, size, decoded_size))
+        return WRONG_SIZE;
+    if (!blosc_is_known(chunk->bytes, chunk->item_size))
+        return decompress_elsewhere(chunk, plan, size, decoded_size);
+    return blosc_open(&chunk->blosc, chunk->bytes, chunk->item_size, needed * width);
+}
+
+INLINE void gather(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,
+                   size_t item_size) {
+    for (ptrdiff_t item = 0; item < count; item++)
+        memcpy(out + item * item_size, in + item * stride, item_size);
+}
+
+static void gather_row(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,
+                       size_t item_size) {
+    if (stride == (ptrdiff_t)item_size)
+        memcpy(out, in, count * item_size);
+    else if (item_size == 1)
+        gather(out, in, stride, count, 1);
+    else if (item_size == 2)
+        gather(out, in, stride, count, 2);
+    else if (item_size == 4)
+        gather(out, in, stride, count, 4);
+    else
+        gather(out, in, stride, count, 8);
+}
+
+static const uint8_t *array_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count) {
+    const Stack *stack = chunk->stack;
+    const ptrdiff_t *strides = stack->strides;
+    const uint8_t *in =
+        stack->data + channel * strides[0] + chunk->position * strides[1] + first * strides[2];
+    for (int64_t row = 0; row < count; row++)
+        gather_row(chunk->room + row * chunk->row_size, in + row * strides[2], strides[3],
+                   stack->header.shape[COLUMN], chunk->item_size);
+    return chunk->room;
+}
+
+Status chunk_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count,
+                  const uint8_t **rows) {
+    const int32_t *shape = chunk->stack->header.shape;
+    size_t row = channel * shape[ROW] + first;
+    switch (chunk->codec) {
+    case VOXELS:
+        *rows = array_rows(chunk, channel, first, count);
+        return OK;
+    case RAW:
+        *rows = chunk->bytes + row * chunk->row_size;
+        return OK;
+    case DELTA:
+        *rows = chunk->room;
+        return delta_rows(&chunk->delta, row, count, chunk->room);
+    default:
+        return blosc_items(&chunk->blosc, row * shape[COLUMN], count * shape[COLUMN], chunk->room,
+                           rows);
+    }
+}
+
+void chunk_close(Chunk *chunk) {
+    blosc_close(&chunk->blosc);
+    scratch_give(chunk->bytes);
+    scratch_give(chunk->room);
+}

@@ -1,0 +1,27 @@
+/* One slice of a stack, whatever holds it, as rows in the stored type. */
+#ifndef ASYNCSLICE_CHUNK_H
+#define ASYNCSLICE_CHUNK_H
+
+#include "codecs.h"
+
+typedef struct {
+    const Stack *stack;
+    int64_t position;
+    size_t item_size, row_size, bytes_read;
+    int64_t rows_at_once;
+    Codec codec;
+    uint8_t *bytes, *room;
+    Blosc blosc;
+    Delta delta;
+} Chunk;
+
+/* Reads and checks a chunk. Rows count through all channels, and none from `needed` on will be
+ * asked for. It must be closed even if this fails. */
+Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t position,
+                  int64_t needed);
+/* Points `rows` at up to `rows_at_once` consecutive rows of one channel, until the next call. */
+Status chunk_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count,
+                  const uint8_t **rows);
+void chunk_close(Chunk *chunk);
+
+#endif

@@ -1,0 +1,54 @@
+/* Checksums and decoders. None trusts its input, which must be followed by readable slack. */
+#ifndef ASYNCSLICE_CODECS_H
+#define ASYNCSLICE_CODECS_H
+
+#include "common.h"
+
+void crc32c_prepare(void);
+uint32_t crc32c(const uint8_t *data, size_t size);
+
+/* Decodes an LZ4 block of `out_size` bytes, but may stop once the first `needed` are there.
+ * Both buffers need SLACK. */
+bool lz4_decode(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size, size_t needed);
+
+enum { BLOSC_HEADER = 16 };
+
+typedef struct {
+    const uint8_t *frame;
+    size_t frame_size, size, block_size, item_size, needed;
+    uint8_t flags;
+    size_t block; /* The one that `planes` hold. */
+    const uint8_t *planes[8];
+    uint8_t *scratch;
+} Blosc;
+
+/* Whether the frame's header states these sizes. */
+bool blosc_fits(const uint8_t *frame, size_t frame_size, size_t size);
+bool blosc_is_known(const uint8_t *frame, size_t item_size);
+/* For a frame that fits and is known. Items from `needed` on will not be asked for. */
+Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t item_size, size_t needed);
+/* Points `items` at `count` items from `first` on, which it puts in `room` if need be. */
+Status blosc_items(Blosc *blosc, size_t first, size_t count, uint8_t *room, const uint8_t **items);
+void blosc_close(Blosc *blosc);
+
+enum { DELTA_BAND = 32 };
+
+typedef struct {
+    const uint8_t *frame, *next, *band_end, *above;
+    size_t frame_size, item_size, width, rows;
+    size_t row; /* The one that `next` begins. */
+} Delta;
+
+void delta_prepare(void);
+/* The readable bytes that must follow a frame: a row is decoded before its length is checked. */
+size_t delta_slack(size_t width);
+size_t delta_bound(size_t item_size, size_t width, size_t rows);
+/* Writes a frame into `out`, which holds `delta_bound` bytes, and gives its size. */
+Status delta_encode(const uint8_t *voxels, size_t item_size, size_t width, size_t rows,
+                    uint8_t *out, size_t *size);
+Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
+                  size_t width, size_t rows);
+/* Decodes rows into `out`, which needs SLACK and must be left as it is until the next call. */
+Status delta_rows(Delta *delta, size_t first, size_t count, uint8_t *out);
+
+#endif

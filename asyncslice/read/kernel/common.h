@@ -1,0 +1,80 @@
+/* What every stage uses: the choice of instructions, scratch memory and small arithmetic. */
+#ifndef ASYNCSLICE_COMMON_H
+#define ASYNCSLICE_COMMON_H
+
+#include <string.h>
+
+#include "plan.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The kernel is for little-endian processors. Others use the NumPy reference."
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        Status status_ = (call);                                                                   \
+        if (status_ != OK)                                                                         \
+            return status_;                                                                        \
+    } while (0)
+
+extern bool use_avx2;
+
+/* Turns vector code on, if the processor has it, or off. Call it before anything else. */
+void select_instructions(bool vector);
+
+/* CHOOSE(name) is name_avx2 or name_portable. VECTORISED(name) defines `name` from the inline
+ * `name_loop`, which the compiler vectorises once for each. No build contracts or reorders
+ * floating-point operations, so both give the same bits. */
+#ifdef __x86_64__
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,bmi,bmi2,f16c,sse4.2")))
+#define CHOOSE(name) (use_avx2 ? name##_avx2 : name##_portable)
+#define VECTORISED(name, parameters, arguments)                                                    \
+    AVX2 static void name##_avx2 parameters { name##_loop arguments; }                             \
+    static void name##_portable parameters { name##_loop arguments; }                              \
+    static inline void name parameters { CHOOSE(name) arguments; }
+#else
+#define CHOOSE(name) name##_portable
+#define VECTORISED(name, parameters, arguments)                                                    \
+    static inline void name parameters { name##_loop arguments; }
+#endif
+
+/* Vector code may touch this many bytes after the end of any scratch memory. */
+enum { SLACK = 64 };
+
+/* Scratch memory that the thread keeps between calls: page faults cost more than the work. */
+void *scratch_take(size_t size);
+void scratch_give(void *memory);
+
+/* A copy that leaves the cache alone. Other processors see it after `stream_fence`. */
+void stream_copy(void *restrict to, const void *restrict from, size_t size);
+void stream_fence(void);
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t clamp(int64_t value, int64_t low, int64_t high) {
+    return least(greatest(value, low), high);
+}
+
+INLINE size_t type_size(Type type) {
+    static const uint8_t sizes[TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8};
+    return sizes[type];
+}
+
+INLINE bool is_integer(Type type) { return type < F16; }
+
+#define DEFINE_LOAD(name, T)                                                                       \
+    INLINE T name(const void *from) {                                                              \
+        T value;                                                                                   \
+        memcpy(&value, from, sizeof value);                                                        \
+        return value;                                                                              \
+    }
+DEFINE_LOAD(load_u16, uint16_t)
+DEFINE_LOAD(load_u32, uint32_t)
+DEFINE_LOAD(load_u64, uint64_t)
+DEFINE_LOAD(load_f32, float)
+DEFINE_LOAD(load_f64, double)
+
+#endif

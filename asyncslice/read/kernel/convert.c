@@ -1,0 +1,245 @@
+/* Values pass through the stages a block at a time, and so never leave the first-level cache. */
+#include <math.h>
+
+#include "values.h"
+
+enum { BLOCK = 512 };
+
+typedef union {
+    _Alignas(64) uint8_t bytes[8 * BLOCK];
+    int64_t integers[BLOCK];
+    float floats[BLOCK];
+    double doubles[BLOCK];
+} Block;
+
+/* The values of a stage: `count` of `type` at `data`. */
+typedef struct {
+    const void *data;
+    Type type;
+    size_t count;
+} Values;
+
+static int64_t map_class(const Converter *converter, int64_t value) {
+    int32_t low = 0, high = converter->output->class_count;
+    while (low < high) {
+        int32_t middle = low + (high - low) / 2;
+        if (converter->classes[middle].stored == value)
+            return converter->classes[middle].delivered;
+        if (converter->classes[middle].stored < value)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return converter->output->flags & KEEP_UNLISTED ? value : 0;
+}
+
+static void make_byte_table(Converter *converter) {
+    converter->has_byte_table = true;
+    for (int value = 0; value < 256; value++) {
+        int64_t mapped = map_class(converter, value);
+        converter->has_byte_table &= mapped >= 0 && mapped < 256;
+        converter->byte_table[value] = (uint8_t)mapped;
+        if (mapped)
+            converter->byte_table_rows = value / 16 + 1;
+    }
+}
+
+void converter_init(Converter *converter, const Plan *plan, const Output *output, Type from,
+                    Type to, bool bypass_cache) {
+    bool scaled = output->slope != 1 || output->intercept != 0;
+    /* Adding two float32 numbers in float64, and then rounding, gives their float32 sum. */
+    bool ends_in_float32 = to == F32 || (to == F16 && output->flags & NORMALIZE);
+    bool shifts = output->slope == 1 && fits_float32(from) && ends_in_float32 &&
+                  (float)output->intercept == output->intercept;
+    *converter = (Converter){
+        .output = output,
+        .classes = plan->classes + output->first_class,
+        .from = from,
+        .to = to,
+        .unchanged = !scaled && !(output->flags & (NORMALIZE | MAP_CLASSES)),
+        .scales_in_float64 = scaled && !shifts,
+        .bypass_cache = bypass_cache,
+    };
+    cast(&converter->padding, to, &output->pad, F64, 1);
+    if (output->flags & MAP_CLASSES && from == U8)
+        make_byte_table(converter);
+}
+
+static void map_bytes_portable(const Converter *converter, uint8_t *out, const uint8_t *in,
+                               size_t count) {
+    for (size_t at = 0; at < count; at++)
+        out[at] = converter->byte_table[in[at]];
+}
+
+#ifdef AVX2
+/* A shuffle looks up sixteen entries, and gives 0 for a byte whose top bit is set. */
+AVX2 static void map_bytes_avx2(const Converter *converter, uint8_t *out, const uint8_t *in,
+                                size_t count) {
+    size_t at = 0;
+    for (; at + 32 <= count; at += 32) {
+        __m256i labels = _mm256_loadu_si256((void *)(in + at)), mapped = _mm256_setzero_si256();
+        int rows = _mm256_testz_si256(labels, labels) ? 1 : converter->byte_table_rows;
+        for (int row = 0; row < rows; row++) {
+            __m128i entries = _mm_loadu_si128((void *)(converter->byte_table + 16 * row));
+            __m256i places = _mm256_adds_epu8(labels, _mm256_set1_epi8(128 - 16));
+            mapped |= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), places);
+            labels = _mm256_sub_epi8(labels, _mm256_set1_epi8(16));
+        }
+        _mm256_storeu_si256((void *)(out + at), mapped);
+    }
+    map_bytes_portable(converter, out + at, in + at, count - at);
+}
+#endif
+
+static Values map_classes(const Converter *converter, Values values, Block *room) {
+    if (converter->has_byte_table) {
+        CHOOSE(map_bytes)(converter, room->bytes, values.data, values.count);
+        return (Values){room, U8, values.count};
+    }
+    cast(room, I64, values.data, values.type, values.count);
+    int64_t stored = 0, mapped = map_class(converter, stored);
+    for (size_t at = 0; at < values.count; at++) {
+        if (room->integers[at] != stored)
+            mapped = map_class(converter, stored = room->integers[at]);
+        room->integers[at] = mapped;
+    }
+    return (Values){room, I64, values.count};
+}
+
+INLINE void scale_loop(double *values, size_t count, double slope, double intercept) {
+    for (size_t at = 0; at < count; at++)
+        values[at] = values[at] * slope + intercept;
+}
+VECTORISED(scale, (double *values, size_t count, double slope, double intercept),
+           (values, count, slope, intercept))
+
+/* NaN fails both comparisons, and so stays NaN. */
+#define NORMALIZE_EACH(T, load)                                                                    \
+    T offset = (T)output->offset, range = (T)output->range;                                        \
+    T low = (T)output->low, high = (T)output->high;                                                \
+    for (size_t at = 0; at < count; at++) {                                                        \
+        T value = ((load)-offset) / range;                                                         \
+        value = value < low ? low : value;                                                         \
+        out[at] = value > high ? high : value;                                                     \
+    }
+
+INLINE void normalize_float64_loop(double *out, size_t count, const Output *output){
+    NORMALIZE_EACH(double, out[at])} VECTORISED(normalize_float64,
+                                                (double *out, size_t count, const Output *output),
+                                                (out, count, output))
+
+    /* The two types that nearly all images have at this stage are widened in the same pass. */
+    INLINE
+    void finish_float32_loop(float *restrict out, Values in, float shift, const Output *output) {
+    const uint8_t *restrict bytes = in.data;
+    size_t count = in.count;
+    if (!(output->flags & NORMALIZE)) {
+        cast(out, F32, bytes, in.type, count);
+        for (size_t at = 0; at < count; at++)
+            out[at] += shift;
+    } else if (in.type == I16) {
+        NORMALIZE_EACH(float, (int16_t)load_u16(bytes + 2 * at) + shift)
+    } else if (in.type == F32) {
+        NORMALIZE_EACH(float, load_f32(bytes + 4 * at) + shift)
+    } else {
+        cast(out, F32, bytes, in.type, count);
+        NORMALIZE_EACH(float, out[at] + shift)
+    }
+}
+VECTORISED(finish_float32, (float *out, Values in, float shift, const Output *output),
+           (out, in, shift, output))
+
+static Values scale_and_normalize(const Converter *converter, Values values, Block rooms[2]) {
+    const Output *output = converter->output;
+    bool normalizes = output->flags & NORMALIZE;
+    bool in_float64 = normalizes ? converter->to == F64 : converter->scales_in_float64;
+    if (converter->scales_in_float64 || in_float64) {
+        cast(rooms, F64, values.data, values.type, values.count);
+        values = (Values){rooms, F64, values.count};
+    }
+    if (converter->scales_in_float64)
+        scale(rooms->doubles, values.count, output->slope, output->intercept);
+    if (in_float64) {
+        if (normalizes)
+            normalize_float64(rooms->doubles, values.count, output);
+        return values;
+    }
+    /* Adding -0 changes no number, whereas adding 0 would change -0. */
+    bool shifts = !converter->scales_in_float64 && output->intercept != 0;
+    finish_float32(rooms[1].floats, values, shifts ? (float)output->intercept : -0.0f, output);
+    return (Values){rooms + 1, F32, values.count};
+}
+
+#define REVERSE(T)                                                                                 \
+    for (size_t at = 0; at < count; at++) {                                                        \
+        T value;                                                                                   \
+        memcpy(&value, in + (count - 1 - at) * sizeof value, sizeof value);                        \
+        ((T *)out)[at] = value;                                                                    \
+    }
+
+INLINE void mirror_loop(void *restrict out, const uint8_t *restrict in, size_t count, size_t size) {
+    if (size == 1)
+        REVERSE(uint8_t)
+    else if (size == 2)
+        REVERSE(uint16_t)
+    else if (size == 4)
+        REVERSE(uint32_t)
+    else
+        REVERSE(uint64_t)
+}
+VECTORISED(mirror, (void *out, const uint8_t *in, size_t count, size_t size),
+           (out, in, count, size))
+
+static void store(const Converter *converter, uint8_t *out, Values values) {
+    Block room;
+    if (!converter->bypass_cache) {
+        cast(out, converter->to, values.data, values.type, values.count);
+        return;
+    }
+    if (values.type != converter->to) {
+        cast(&room, converter->to, values.data, values.type, values.count);
+        values.data = &room;
+    }
+    stream_copy(out, values.data, values.count * type_size(converter->to));
+}
+
+void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
+             bool reverse) {
+    Block rooms[3];
+    size_t in_size = type_size(converter->from), out_size = type_size(converter->to);
+    bool copies = converter->unchanged && converter->from == converter->to && !reverse;
+    for (size_t done = 0, taken; done < count; done += taken) {
+        taken = copies ? count : (size_t)least(BLOCK, count - done);
+        Values values = {in + done * in_size, converter->from, taken};
+        if (reverse) {
+            mirror(rooms + 2, in + (count - done - taken) * in_size, taken, in_size);
+            values.data = rooms + 2;
+        }
+        if (converter->output->flags & MAP_CLASSES)
+            values = map_classes(converter, values, rooms);
+        else if (!converter->unchanged)
+            values = scale_and_normalize(converter, values, rooms);
+        store(converter, out + done * out_size, values);
+    }
+}
+
+#define FILL(T)                                                                                    \
+    for (size_t at = 0; at < count; at++)                                                          \
+        ((T *)out)[at] = (T)bits;
+
+INLINE void fill_loop(void *out, uint64_t bits, size_t count, size_t size) {
+    if (size == 1)
+        memset(out, (uint8_t)bits, count);
+    else if (size == 2)
+        FILL(uint16_t)
+    else if (size == 4)
+        FILL(uint32_t)
+    else
+        FILL(uint64_t)
+}
+VECTORISED(fill, (void *out, uint64_t bits, size_t count, size_t size), (out, bits, count, size))
+
+void pad(const Converter *converter, uint8_t *out, size_t count) {
+    if (count)
+        fill(out, converter->padding, count, type_size(converter->to));
+}

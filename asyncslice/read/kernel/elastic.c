@@ -1,0 +1,92 @@
+/* The spline is summed one axis at a time: for each plane, then each row, then each column. */
+#include <math.h>
+
+#include "resample.h"
+
+static size_t points_per_axis(const Output *output) {
+    return (size_t)output->points[0] * output->points[1] * output->points[2];
+}
+
+float elastic_reach(const Plan *plan, const Output *output, Axis axis) {
+    size_t count = points_per_axis(output);
+    float reach = 0;
+    for (size_t at = 0; at < count; at++)
+        reach = fmaxf(reach, fabsf(plan->points[output->first_point + axis * count + at]));
+    return reach;
+}
+
+static float spline(double distance) {
+    double near = fmax(1 - distance, 0), far = fmax(2 - distance, 0);
+    return (float)((far * far * far - 4 * (near * near * near)) / 6);
+}
+
+/* A row of `size` weights for each point. The outermost points lie one step beyond the edges. */
+static void fill_weights(float *weights, int points, int64_t size) {
+    for (int point = 0; point < points; point++)
+        for (int64_t index = 0; index < size; index++) {
+            double place = (index + 0.5) * (points - 3) / size + 1;
+            weights[point * size + index] = points == 1 ? 1 : spline(fabs(place - point));
+        }
+}
+
+Status elastic_open(Elastic *elastic, const Plan *plan, const Output *output) {
+    size_t count = output->shape[COLUMN];
+    for (Axis along = 0; along < 3; along++)
+        count += (size_t)output->points[along] * output->shape[along];
+    elastic->output = output;
+    elastic->points = plan->points + output->first_point;
+    if (!(elastic->sums = scratch_take(count * sizeof(float))))
+        return NO_MEMORY;
+    float *next = elastic->sums + output->shape[COLUMN];
+    for (Axis along = 0; along < 3; along++) {
+        fill_weights(elastic->weights[along] = next, output->points[along], output->shape[along]);
+        next += (size_t)output->points[along] * output->shape[along];
+    }
+    return OK;
+}
+
+void elastic_close(Elastic *elastic) { scratch_give(elastic->sums); }
+
+void elastic_plane(Elastic *elastic, int64_t plane) {
+    const int32_t *points = elastic->output->points;
+    const float *point = elastic->points;
+    memset(elastic->plane, 0, sizeof elastic->plane);
+    for (Axis axis = 0; axis < 3; axis++)
+        for (int64_t z = 0; z < points[SLICE]; z++) {
+            float weight = elastic->weights[SLICE][z * elastic->output->shape[SLICE] + plane];
+            for (int y = 0; y < points[ROW]; y++)
+                for (int x = 0; x < points[COLUMN]; x++)
+                    elastic->plane[axis][y][x] += weight * *point++;
+        }
+}
+
+INLINE void displace_loop(Elastic *elastic, const float *line, float one,
+                          const int64_t *restrict terms, int64_t *restrict out) {
+    int64_t width = elastic->output->shape[COLUMN];
+    float *restrict sums = memset(elastic->sums, 0, width * sizeof(float));
+    for (int x = 0; x < elastic->output->points[COLUMN]; x++) {
+        const float *restrict weights = elastic->weights[COLUMN] + x * width, value = line[x];
+        for (int64_t column = 0; column < width; column++)
+            sums[column] += weights[column] * value;
+    }
+    for (int64_t column = 0; column < width; column++) {
+        float shift = sums[column] * one;
+        shift = shift < -0x1p30f ? -0x1p30f : shift;
+        out[column] = terms[column] + (int32_t)(shift > 0x1p30f ? 0x1p30f : shift);
+    }
+}
+VECTORISED(displace,
+           (Elastic * elastic, const float *line, float one, const int64_t *terms, int64_t *out),
+           (elastic, line, one, terms, out))
+
+void elastic_row(Elastic *elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
+                 int64_t *out) {
+    const Output *output = elastic->output;
+    float line[MAX_ELASTIC_POINTS] = {0};
+    for (int64_t y = 0; y < output->points[ROW]; y++) {
+        float weight = elastic->weights[ROW][y * output->shape[ROW] + row];
+        for (int x = 0; x < output->points[COLUMN]; x++)
+            line[x] += weight * elastic->plane[axis][y][x];
+    }
+    displace(elastic, line, 1 << fraction_bits, terms, out);
+}

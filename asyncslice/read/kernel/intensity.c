@@ -1,0 +1,151 @@
+/* The steps that work voxel by voxel. Voxels that are not finite count in no statistic. */
+#include "intensity.h"
+
+#include <float.h>
+#include <math.h>
+
+enum { LANES = 16 };
+static const float TINY = 1e-7f;
+
+/* Sums run in fixed lanes, so that their order is the same with and without vectors. */
+typedef struct {
+    double sum[LANES], squares[LANES];
+    float min[LANES], max[LANES];
+    int32_t count[LANES];
+} Lanes;
+
+typedef struct {
+    float mean, deviation, min, max;
+} Summary;
+
+INLINE void add_to_lanes(Lanes *restrict lanes, const float *restrict voxels) {
+#pragma GCC unroll 1
+    for (size_t lane = 0; lane < LANES; lane++) {
+        float voxel = voxels[lane];
+        bool finite = fabsf(voxel) <= FLT_MAX;
+        float low = finite ? voxel : INFINITY, high = finite ? voxel : -INFINITY;
+        double value = finite ? voxel : 0.0f;
+        lanes->sum[lane] += value;
+        lanes->squares[lane] += value * value;
+        lanes->min[lane] = low < lanes->min[lane] ? low : lanes->min[lane];
+        lanes->max[lane] = high > lanes->max[lane] ? high : lanes->max[lane];
+        lanes->count[lane] += finite;
+    }
+}
+
+INLINE void fill_lanes_loop(Lanes *lanes, const Image *image) {
+    size_t at = 0;
+    for (; at + LANES <= image->count; at += LANES)
+        add_to_lanes(lanes, image->voxels + at);
+    float rest[LANES];
+    for (size_t lane = 0; lane < LANES; lane++)
+        rest[lane] = at + lane < image->count ? image->voxels[at + lane] : NAN;
+    add_to_lanes(lanes, rest);
+}
+VECTORISED(fill_lanes, (Lanes * lanes, const Image *image), (lanes, image))
+
+static Summary summarise(const Image *image) {
+    Lanes lanes = {.sum = {0}};
+    for (size_t lane = 0; lane < LANES; lane++)
+        lanes.max[lane] = -(lanes.min[lane] = INFINITY);
+    fill_lanes(&lanes, image);
+    double sum = 0, squares = 0, count = 0;
+    float min = INFINITY, max = -INFINITY;
+    for (size_t lane = 0; lane < LANES; lane++) {
+        sum += lanes.sum[lane];
+        squares += lanes.squares[lane];
+        count += lanes.count[lane];
+        min = fminf(min, lanes.min[lane]);
+        max = fmaxf(max, lanes.max[lane]);
+    }
+    if (!count)
+        return (Summary){0, 0, 0, 0};
+    double mean = sum / count, variance = fmax(squares - sum * mean, 0) / fmax(count - 1, 1);
+    /* Adding 0 settles which of 0 and -0 is the least. */
+    return (Summary){(float)mean, (float)sqrt(variance), min + 0.0f, max + 0.0f};
+}
+
+/* (voxel - from) * factor + to, held within two bounds. */
+INLINE void stretch_loop(Image *image, float from, float factor, float to, float low, float high) {
+    float *voxels = image->voxels;
+    for (size_t at = 0, count = image->count; at < count; at++) {
+        float value = (voxels[at] - from) * factor + to;
+        value = value < low ? low : value;
+        voxels[at] = value > high ? high : value;
+    }
+}
+VECTORISED(stretch, (Image * image, float from, float factor, float to, float low, float high),
+           (image, from, factor, to, low, high))
+
+/* Raises each voxel's share of the way from `from` to `from + range` to a power. */
+INLINE void bend_loop(Image *image, float from, float range, float gamma) {
+    float *voxels = image->voxels, divisor = copysignf(fmaxf(fabsf(range), TINY), range);
+    for (size_t at = 0, count = image->count; at < count; at++) {
+        float voxel = voxels[at], share = (voxel - from) / divisor;
+        float bounded = share > FLT_MIN ? share : FLT_MIN;
+        float power = power2(gamma * logarithm2(bounded < 1 ? bounded : 1));
+        float bent = (share > 0 ? power : 0) * range + from;
+        voxels[at] = fabsf(voxel) <= FLT_MAX ? bent : voxel;
+    }
+}
+VECTORISED(bend, (Image * image, float from, float range, float gamma), (image, from, range, gamma))
+
+static void apply_gamma(Image *image, float gamma, bool invert) {
+    Summary before = summarise(image);
+    float from = invert ? before.max : before.min, to = invert ? before.min : before.max;
+    bend(image, from, to - from, gamma);
+    Summary after = summarise(image);
+    float factor = before.deviation / fmaxf(after.deviation, TINY);
+    stretch(image, after.mean, factor, before.mean, -INFINITY, INFINITY);
+}
+
+INLINE uint32_t scramble(uint32_t key) {
+    key = (key ^ key >> 16) * 0x85EBCA6B;
+    key = (key ^ key >> 13) * 0xC2B2AE35;
+    return key ^ key >> 16;
+}
+
+/* Box and Muller's method, from two hashes of the voxel's number. */
+INLINE void add_noise_loop(Image *image, uint32_t seed, float sigma) {
+    float *voxels = image->voxels;
+    for (int32_t at = 0, count = (int32_t)image->count; at < count; at++) {
+        uint32_t first = scramble(scramble(at) + seed), second = scramble(first ^ seed);
+        float uniform = (float)((int32_t)(first >> 8) + 1) * 0x1p-24f;
+        float radius = sqrtf(logarithm2(uniform) * -1.38629436f);
+        float angle = (float)((int32_t)second >> 8) * (0x1p-23f * 1.57079633f),
+              square = angle * angle;
+        float sum = ((2.7557319e-6f * square - 1.9841270e-4f) * square + 8.3333333e-3f) * square;
+        float sine = ((sum - 0.16666667f) * square + 1) * angle;
+        voxels[at] += radius * sine * sigma;
+    }
+}
+VECTORISED(add_noise, (Image * image, uint32_t seed, float sigma), (image, seed, sigma))
+
+Status apply_step(Image *image, const Step *step) {
+    const float *values = step->values;
+    Summary summary;
+    switch (step->kind) {
+    case NOISE:
+        add_noise(image, step->seed, values[0]);
+        break;
+    case BLUR:
+        for (Axis axis = 0; axis < 3; axis++)
+            TRY(blur_axis(image, axis, values[axis]));
+        break;
+    case LOW_RESOLUTION:
+        for (Axis axis = 0; axis < 3; axis++)
+            TRY(coarsen_axis(image, axis, values[axis]));
+        break;
+    case BRIGHTNESS:
+        stretch(image, 0, values[0], -0.0f, -INFINITY, INFINITY);
+        break;
+    case CONTRAST:
+        summary = summarise(image);
+        stretch(image, summary.mean, values[0], summary.mean, summary.min, summary.max);
+        break;
+    case GAMMA:
+        apply_gamma(image, values[0], values[1] != 0);
+        break;
+    }
+    return OK;
+}

@@ -1,0 +1,227 @@
+/* The Python module. It holds every buffer of a plan while the kernel runs without the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "codecs.h"
+
+typedef struct {
+    Py_buffer *views;
+    size_t count;
+} Held;
+
+static Py_buffer *hold(Held *held, PyObject *object, int flags) {
+    Py_buffer *view = held->views + held->count;
+    if (!object || PyObject_GetBuffer(object, view, flags))
+        return NULL;
+    held->count++;
+    return view;
+}
+
+static bool refuse(const char *problem) {
+    PyErr_Format(PyExc_ValueError, "The read plan is malformed: %s.", problem);
+    return false;
+}
+
+static const void *hold_table(Held *held, PyObject *object, size_t item_size, size_t *count) {
+    Py_buffer *view = hold(held, object, PyBUF_SIMPLE);
+    if (!view)
+        return NULL;
+    *count = view->len / item_size;
+    if (view->len % item_size || (*count && (uintptr_t)view->buf % (item_size % 8 ? 4 : 8))) {
+        refuse("a table has a wrong length or alignment");
+        return NULL;
+    }
+    return *count ? view->buf : held->views; /* An empty buffer may have no address. */
+}
+
+static bool hold_voxels(Held *held, PyObject *array, Stack *stack) {
+    Py_buffer *view = hold(held, array, PyBUF_STRIDES);
+    if (!view)
+        return false;
+    const StackHeader *header = &stack->header;
+    bool fits = view->ndim == 4 && view->shape[0] == header->channels &&
+                (uint32_t)header->type < TYPE_COUNT &&
+                (size_t)view->itemsize == type_size(header->type);
+    for (int axis = 0; fits && axis < 4; axis++) {
+        fits = axis == 0 || view->shape[axis] == header->shape[axis - 1];
+        stack->strides[axis] = view->strides[axis];
+    }
+    stack->data = view->buf;
+    return fits || refuse("an array is not what its stack's header says");
+}
+
+static bool hold_chunks(Held *held, PyObject *data, Stack *stack) {
+    if (PyLong_Check(data)) {
+        long descriptor = PyLong_AsLong(data);
+        stack->descriptor = (int)descriptor;
+        return (descriptor >= 0 && descriptor <= INT_MAX) || refuse("a descriptor is out of range");
+    }
+    Py_buffer *view = hold(held, data, PyBUF_SIMPLE);
+    if (!view)
+        return false;
+    stack->data = view->buf;
+    stack->size = view->len;
+    return true;
+}
+
+static bool hold_stack(Held *held, PyObject *tuple, Stack *stack) {
+    Py_buffer *table = hold(held, PyTuple_GetItem(tuple, 0), PyBUF_SIMPLE);
+    PyObject *data = table ? PyTuple_GetItem(tuple, 1) : NULL;
+    if (!data)
+        return false;
+    if ((size_t)table->len < sizeof stack->header)
+        return refuse("a stack has no header");
+    *stack = (Stack){.descriptor = -1, .chunks = (uint8_t *)table->buf + sizeof stack->header};
+    memcpy(&stack->header, table->buf, sizeof stack->header);
+    if (stack->header.codec == VOXELS)
+        return hold_voxels(held, data, stack);
+    size_t chunks = (table->len - sizeof stack->header) / sizeof(ChunkEntry);
+    return chunks == (size_t)stack->header.shape[SLICE] ? hold_chunks(held, data, stack)
+                                                        : refuse("a stack lacks chunks");
+}
+
+static bool hold_target(Held *held, PyObject *object, Target *target) {
+    Py_buffer *view = hold(held, object, PyBUF_WRITABLE);
+    if (view)
+        *target = (Target){view->buf, view->len};
+    return view;
+}
+
+/* The arguments of `execute`. */
+typedef struct {
+    PyObject *stacks, *outputs, *steps, *classes, *points, *targets, *progress, *decompress;
+    int bypass_cache;
+} Arguments;
+
+static bool hold_plan(Held *held, const Arguments *given, Plan *plan, Stack *stacks,
+                      Target *targets) {
+    for (size_t at = 0; at < plan->stack_count; at++)
+        if (!hold_stack(held, PyList_GetItem(given->stacks, at), stacks + at))
+            return false;
+    for (size_t at = 0; at < plan->target_count; at++)
+        if (!hold_target(held, PyList_GetItem(given->targets, at), targets + at))
+            return false;
+    Target progress = {0};
+    if (given->progress != Py_None && !hold_target(held, given->progress, &progress))
+        return false;
+    if (progress.data && (progress.size != sizeof(int64_t) || (uintptr_t)progress.data % 8))
+        return refuse("progress is not one int64");
+    plan->stacks = stacks;
+    plan->targets = targets;
+    plan->progress = (int64_t *)progress.data;
+    return (plan->outputs =
+                hold_table(held, given->outputs, sizeof(Output), &plan->output_count)) &&
+           (plan->steps = hold_table(held, given->steps, sizeof(Step), &plan->step_count)) &&
+           (plan->classes =
+                hold_table(held, given->classes, sizeof(ClassEntry), &plan->class_count)) &&
+           (plan->points = hold_table(held, given->points, sizeof(float), &plan->point_count));
+}
+
+typedef struct {
+    PyObject *function;
+    PyThreadState *thread;
+} Callback;
+
+/* Python gets copies: a traceback could keep a view alive longer than the memory behind it. */
+static bool decompress_in_python(void *context, const uint8_t *frame, size_t size, uint8_t *out,
+                                 size_t out_size) {
+    Callback *callback = context;
+    PyEval_RestoreThread(callback->thread);
+    PyObject *result = PyObject_CallFunction(callback->function, "y#", frame, (Py_ssize_t)size);
+    bool done = result && PyBytes_Check(result) && (size_t)PyBytes_Size(result) == out_size;
+    if (done)
+        memcpy(out, PyBytes_AsString(result), out_size);
+    Py_XDECREF(result);
+    callback->thread = PyEval_SaveThread();
+    return done;
+}
+
+static PyObject *run_plan(Plan *plan, PyObject *decompress) {
+    Callback callback = {decompress, PyEval_SaveThread()};
+    plan->decompress = decompress_in_python;
+    plan->context = &callback;
+    Outcome outcome = execute(plan);
+    PyEval_RestoreThread(callback.thread);
+    if (PyErr_Occurred())
+        return NULL;
+    return Py_BuildValue("iiLLL", outcome.status, outcome.error_number, (long long)outcome.output,
+                         (long long)outcome.position, (long long)outcome.bytes_read);
+}
+
+static PyObject *execute_function(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Arguments given;
+    if (!PyArg_ParseTuple(arguments, "O!OOOOO!OOp", &PyList_Type, &given.stacks, &given.outputs,
+                          &given.steps, &given.classes, &given.points, &PyList_Type, &given.targets,
+                          &given.progress, &given.decompress, &given.bypass_cache))
+        return NULL;
+    Plan plan = {.stack_count = PyList_Size(given.stacks),
+                 .target_count = PyList_Size(given.targets),
+                 .bypass_cache = given.bypass_cache};
+    Held held = {PyMem_Malloc((2 * plan.stack_count + plan.target_count + 5) * sizeof(Py_buffer)),
+                 0};
+    Stack *stacks = PyMem_Malloc(plan.stack_count * sizeof(Stack));
+    Target *targets = PyMem_Malloc(plan.target_count * sizeof(Target));
+    PyObject *result = NULL;
+    if (!held.views || !stacks || !targets)
+        PyErr_NoMemory();
+    else if (hold_plan(&held, &given, &plan, stacks, targets))
+        result = run_plan(&plan, given.decompress);
+    while (held.count)
+        PyBuffer_Release(held.views + --held.count);
+    PyMem_Free(held.views);
+    PyMem_Free(stacks);
+    PyMem_Free(targets);
+    return result;
+}
+
+static PyObject *encode_frame(const Py_buffer *voxels, size_t item_size, size_t width) {
+    size_t rows = voxels->len / (item_size * width), size = 0;
+    uint8_t *frame = scratch_take(delta_bound(item_size, width, rows));
+    PyThreadState *thread = PyEval_SaveThread();
+    Status status =
+        frame ? delta_encode(voxels->buf, item_size, width, rows, frame, &size) : NO_MEMORY;
+    PyEval_RestoreThread(thread);
+    PyObject *result =
+        status == OK ? PyBytes_FromStringAndSize((char *)frame, size) : PyErr_NoMemory();
+    scratch_give(frame);
+    return result;
+}
+
+static PyObject *encode_delta_function(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Py_buffer voxels;
+    Py_ssize_t item_size, width;
+    if (!PyArg_ParseTuple(arguments, "y*nn", &voxels, &item_size, &width))
+        return NULL;
+    PyObject *result = NULL;
+    if (item_size < 1 || item_size > 2 || width < 1 || width > MAX_SIDE || !voxels.len ||
+        voxels.len % (item_size * width) || voxels.len > INT32_MAX)
+        PyErr_SetString(PyExc_ValueError,
+                        "Expected under 2 GB of whole rows of 1- or 2-byte items.");
+    else
+        result = encode_frame(&voxels, item_size, width);
+    PyBuffer_Release(&voxels);
+    return result;
+}
+
+static PyObject *select_function(PyObject *module, PyObject *vector) {
+    (void)module;
+    select_instructions(vector == Py_True);
+    return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
+}
+
+static PyMethodDef FUNCTIONS[] = {
+    {"execute", execute_function, METH_VARARGS, "Carry out a read plan."},
+    {"encode_delta", encode_delta_function, METH_VARARGS, "Make a frame of the delta codec."},
+    {"select", select_function, METH_O, "Allow or forbid vector code, and name what will run."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "asyncslice.read._kernel",
+                                    .m_methods = FUNCTIONS};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    select_instructions(true);
+    return PyModule_Create(&MODULE);
+}

@@ -1,0 +1,29 @@
+/* From stored values to delivered ones: map classes, or scale and normalise; then cast. */
+#ifndef ASYNCSLICE_VALUES_H
+#define ASYNCSLICE_VALUES_H
+
+#include "common.h"
+
+/* Integers wrap. Floats become the nearest integer in range, and NaN becomes 0. */
+void cast(void *restrict out, Type to, const void *restrict in, Type from, size_t count);
+
+INLINE bool fits_float32(Type type) { return type <= I16 || type == F16 || type == F32; }
+
+typedef struct {
+    const Output *output;
+    const ClassEntry *classes;
+    Type from, to;
+    bool unchanged, scales_in_float64, has_byte_table, bypass_cache;
+    uint64_t padding; /* The bits of one delivered value. */
+    int byte_table_rows;
+    uint8_t byte_table[256];
+} Converter;
+
+void converter_init(Converter *converter, const Plan *plan, const Output *output, Type from,
+                    Type to, bool bypass_cache);
+/* `in` need not be aligned. With `reverse`, the last value goes first. */
+void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
+             bool reverse);
+void pad(const Converter *converter, uint8_t *out, size_t count);
+
+#endif

@@ -1,0 +1,192 @@
+"""The read plan: which voxels to read, what to do to them, and where they go.
+
+kernel/plan.h has the same layout. Axes are in the order (slice, row, column).
+"""
+
+import struct
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncslice.grid import Array
+
+TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")))
+MAX_SIDE = 2**22
+MAX_ELASTIC_POINTS = 16
+MAX_SIGMA = 20
+CHECKSUM_SIZE = 4
+
+# An output's flags.
+NEAREST = 1  # Otherwise voxels are interpolated linearly, in float32.
+NORMALIZE = 2
+NEIGHBOURS = 4  # Beyond the stack's ends its first and last slice repeat, in place of padding.
+MAP_CLASSES = 8  # In place of scaling and normalising.
+KEEP_UNLISTED = 16  # Otherwise the values that the class table lacks become 0.
+LOCATE = 32  # In place of voxels, write a random labelled voxel's priority, row and column.
+
+# One channel of one field of one sample.
+OUTPUT = np.dtype(
+    [
+        ("matrix", "f8", (3, 4)),  # From its (plane, row, column, 1) to the stack's indices.
+        ("slope", "f8"),  # A value is `stored * slope + intercept`,
+        ("intercept", "f8"),
+        ("offset", "f8"),  # and is normalised to `(value - offset) / range`,
+        ("range", "f8"),
+        ("low", "f8"),  # held within `low` and `high`.
+        ("high", "f8"),
+        ("pad", "f8"),  # What is delivered outside the stack.
+        ("sample", "i8"),  # Reported as progress.
+        ("start", "i8"),  # In items of the target, as is `plane_stride`.
+        ("plane_stride", "i8"),
+        ("seed", "u8"),  # For LOCATE.
+        ("stack", "i4"),
+        ("channel", "i4"),
+        ("target", "i4"),
+        ("type", "i4"),
+        ("flags", "i4"),
+        ("shape", "i4", 3),
+        ("first_class", "i4"),
+        ("class_count", "i4"),
+        ("first_step", "i4"),
+        ("step_count", "i4"),
+        ("first_point", "i4"),  # Of (3, *points) elastic displacements, in the stack's voxels.
+        ("points", "i4", 3),
+    ]
+)
+STEP = np.dtype([("kind", "i4"), ("seed", "u4"), ("values", "f4", 3)])
+CLASS = np.dtype([("stored", "i8"), ("delivered", "i8")])  # Sorted by the first.
+_STACK_HEADER = struct.Struct("=6i")
+
+
+class Codec(IntEnum):
+    """What holds a stack's slices. A chunk of any but the first ends in its CRC-32C."""
+
+    VOXELS = 0
+    RAW = 1
+    BLOSC = 2
+    DELTA = 3
+
+
+class StepKind(IntEnum):
+    """An intensity step, and the meaning of its `values`."""
+
+    SKIP = 0
+    NOISE = 1  # Sigma.
+    BLUR = 2  # Sigma along each axis.
+    LOW_RESOLUTION = 3  # The scale along each axis.
+    BRIGHTNESS = 4  # The factor.
+    CONTRAST = 5  # The factor.
+    GAMMA = 6  # The power, and 1 to invert the image around it.
+
+
+class Status(IntEnum):
+    """How carrying out a plan ended."""
+
+    OK = 0
+    BAD_PLAN = 1
+    NO_MEMORY = 2
+    READ_FAILED = 3
+    WRONG_SIZE = 4
+    WRONG_CHECKSUM = 5
+    WRONG_CHUNK = 6
+    MALFORMED = 7
+
+
+_PROBLEMS = {
+    Status.WRONG_SIZE: "a chunk has the wrong size",
+    Status.WRONG_CHECKSUM: "a chunk fails its checksum",
+    Status.WRONG_CHUNK: "a chunk is not the one that the catalog lists",
+    Status.MALFORMED: "a chunk cannot be decoded",
+}
+
+
+class DamageError(Exception):
+    """Bytes are not what was written. Whoever knows their place turns this into a StoreError."""
+
+    def __init__(self, problem: str | Status) -> None:
+        super().__init__(_PROBLEMS[problem] if isinstance(problem, Status) else problem)
+
+
+class ChunkError(Exception):
+    """A plan's output could not get a slice. The cause is a DamageError or an OSError."""
+
+    def __init__(self, output: int, position: int) -> None:
+        super().__init__(output, position)
+        self.output = output
+        self.position = position
+
+
+class Chunks(NamedTuple):
+    """The slices of one (channels, slices, height, width) stack.
+
+    Attributes:
+        table: A header, and unless the codec is VOXELS each chunk's offset, size and checksum.
+        data: A file descriptor or bytes that hold the chunks, or the voxels as an array.
+        owner: Whatever keeps the descriptor open.
+    """
+
+    table: bytes
+    data: int | bytes | Array
+    owner: object = None
+
+    @classmethod
+    def of_array(cls, voxels: Array) -> "Chunks":
+        """An array of one of the TYPES, with any strides."""
+        return cls(stack_header(Codec.VOXELS, voxels.dtype, voxels.shape), voxels)
+
+    @property
+    def header(self) -> tuple[Codec, np.dtype[Any], tuple[int, ...]]:
+        """The arguments of `stack_header`."""
+        codec, kind, *shape = _STACK_HEADER.unpack_from(self.table)
+        return Codec(codec), TYPES[kind], tuple(shape)
+
+    @property
+    def entries(self) -> Array:
+        """The (slices, 3) offsets, sizes and checksums."""
+        return np.frombuffer(self.table, np.uint64, offset=_STACK_HEADER.size).reshape(-1, 3)
+
+
+class Plan(NamedTuple):
+    """The outputs, and the tables that they point into. `targets` are C-contiguous."""
+
+    stacks: list[Chunks]
+    outputs: Array
+    targets: list[Array]
+    steps: Array = np.empty(0, STEP)
+    classes: Array = np.empty(0, CLASS)
+    points: Array = np.empty(0, np.float32)
+
+
+def stack_header(codec: Codec, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """The start of a stack's table."""
+    return _STACK_HEADER.pack(codec, TYPES.index(dtype), *shape)
+
+
+def plain_outputs(channels: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Outputs that copy a corner of stack 0 into target 0, as (channels, *shape)."""
+    outputs = np.zeros(channels, OUTPUT)
+    outputs["matrix"] = np.eye(3, 4)
+    outputs["slope"] = 1
+    outputs["channel"] = np.arange(channels)
+    outputs["shape"] = shape
+    outputs["type"] = TYPES.index(dtype)
+    outputs["plane_stride"] = shape[1] * shape[2]
+    outputs["start"] = outputs["channel"] * outputs["plane_stride"] * shape[0]
+    return outputs
+
+
+def slice_ranges(outputs: Array, points: Array, depths: Array) -> tuple[Array, Array]:
+    """For each output, the first slice that it may touch and the one after the last."""
+    row = outputs["matrix"][:, 0]
+    spans = row[:, :3] * (outputs["shape"] - 1)
+    # The kernel rounds coordinates, which can carry one that is not whole across a slice's centre.
+    margin = np.where((row == np.rint(row)).all(axis=1), 0, 2.0**-6)
+    for place in np.flatnonzero(outputs["points"][:, 0]):
+        first, count = outputs["first_point"][place], outputs["points"][place].prod()
+        if reach := np.abs(points[first : first + count]).max():
+            margin[place] += int(reach) + 2
+    low = np.floor(row[:, 3] + np.minimum(spans, 0).sum(axis=1) - margin)
+    high = np.ceil(row[:, 3] + np.maximum(spans, 0).sum(axis=1) + margin)
+    first, last = np.clip([low, high], 0, depths - 1).astype(np.int64)
+    return first, last + 1

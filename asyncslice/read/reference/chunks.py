@@ -1,0 +1,50 @@
+"""From a stack's chunk to its stored voxels."""
+
+import os
+import struct
+
+import numpy as np
+
+from asyncslice.grid import Array
+from asyncslice.read import blosc
+from asyncslice.read.checksum import check_chunk
+from asyncslice.read.plan import Chunks, Codec, DamageError, Status
+from asyncslice.read.reference import delta
+
+# The decoded size and the frame's own, in the header of a Blosc frame.
+_BLOSC_SIZES = struct.Struct("<4xI4xI")
+
+
+def decode_chunk(chunks: Chunks, position: int) -> tuple[Array, int]:
+    """A slice as (channels, height, width), and the size of its chunk."""
+    codec, dtype, (channels, _, height, width) = chunks.header
+    if isinstance(chunks.data, np.ndarray):
+        return chunks.data[:, position], 0
+    decoded_size = channels * height * width * dtype.itemsize
+    offset, size, checksum = chunks.entries[position].tolist()
+    if size > 2 * decoded_size + 4096 or offset >= 2**62:
+        raise DamageError(Status.WRONG_SIZE)
+    if isinstance(chunks.data, int):
+        chunk = os.pread(chunks.data, size, offset)
+    else:
+        chunk = chunks.data[offset : offset + size]
+    if len(chunk) != size:
+        raise DamageError(Status.WRONG_SIZE)
+    body = check_chunk(chunk, checksum)
+    if codec == Codec.DELTA:
+        body = delta.decode(body, dtype.itemsize, width, channels * height)
+    elif codec == Codec.BLOSC:
+        body = _decompress(body, decoded_size)
+    if len(body) != decoded_size:
+        raise DamageError(Status.WRONG_SIZE)
+    voxels = np.frombuffer(body, dtype.newbyteorder("<")).astype(dtype, copy=False)
+    return voxels.reshape(channels, height, width), size
+
+
+def _decompress(frame: bytes, size: int) -> bytes:
+    if len(frame) < _BLOSC_SIZES.size or _BLOSC_SIZES.unpack_from(frame) != (size, len(frame)):
+        raise DamageError(Status.WRONG_SIZE)
+    decoded = blosc.decompress(frame)
+    if decoded is None:
+        raise DamageError(Status.MALFORMED)
+    return decoded

@@ -1,0 +1,79 @@
+"""A plan's outputs, each made from the slices that it touches."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from asyncslice.grid import Array
+from asyncslice.read.plan import LOCATE, TYPES, ChunkError, DamageError, Plan, StepKind
+from asyncslice.read.reference.chunks import decode_chunk
+from asyncslice.read.reference.intensity import apply_step
+from asyncslice.read.reference.sampling import Sampling
+from asyncslice.read.reference.values import cast, convert
+from asyncslice.read.scramble import scramble
+
+
+def execute(plan: Plan, progress: memoryview | None = None) -> int:
+    """Fill the plan's targets, and count the stored bytes that were read."""
+    samplings = [
+        Sampling(output, plan.stacks[output["stack"]].header[2][1:], plan.points)
+        for output in plan.outputs
+    ]
+    keys = [[(one.stack, position) for position in one.slices] for one in samplings]
+    users = Counter(key for its_keys in keys for key in its_keys)
+    decoded: dict[tuple[int, int], Array] = {}
+    bytes_read = 0
+    for place in sorted(range(len(keys)), key=lambda place: keys[place][:1]):
+        output = plan.outputs[place]
+        if progress is not None:
+            progress[0] = int(output["sample"])
+        for stack, position in keys[place]:
+            if (stack, position) not in decoded:
+                try:
+                    decoded[stack, position], size = decode_chunk(plan.stacks[stack], position)
+                except (DamageError, OSError) as error:
+                    raise ChunkError(place, position) from error
+                bytes_read += size
+        slices = [decoded[key][output["channel"]] for key in keys[place]]
+        with np.errstate(all="ignore"):
+            _write(plan, output, samplings[place], slices)
+        users.subtract(keys[place])
+        for key in keys[place]:
+            if not users[key]:
+                del decoded[key]
+    return bytes_read
+
+
+def _write(plan: Plan, output: Any, sampling: Sampling, slices: list[Array]) -> None:
+    dtype = TYPES[output["type"]]
+    target = plan.targets[output["target"]].reshape(-1).view(dtype)[output["start"] :]
+    classes = plan.classes[output["first_class"] :][: output["class_count"]]
+    if output["flags"] & LOCATE:
+        labels = convert(sampling.box(slices)[0], output, classes, dtype) if slices else None
+        target[:3] = _locate(labels, output["seed"], sampling.first[1:])
+        return
+    steps = plan.steps[output["first_step"] :][: output["step_count"]]
+    steps = steps[steps["kind"] != StepKind.SKIP]
+    kind = np.dtype(np.float32) if len(steps) else dtype
+    image = np.full(output["shape"], cast(np.array(output["pad"]), kind))
+    if slices:
+        box = sampling.box(slices)
+        for plane, out in enumerate(image):
+            values, inside = sampling.sample(box, plane)
+            np.copyto(out, convert(values, output, classes, kind), where=inside)
+    for step in steps:
+        image = apply_step(image, step)
+    for plane, values in enumerate(cast(image, dtype)):
+        target[plane * output["plane_stride"] :][: values.size] = values.reshape(-1)
+
+
+def _locate(labels: Array | None, seed: np.uint64, corner: list[int]) -> tuple[int, int, int]:
+    """A class that `labels` holds, each as likely as any other, and then one of its voxels."""
+    if labels is None or not labels.any():
+        return np.iinfo(np.int64).max, 0, 0
+    present = np.unique(labels[labels != 0])
+    priorities = scramble(present.view(np.uint64) + seed) >> np.uint64(2)
+    voxels = np.argwhere(labels == present[priorities.argmin()])
+    row, column = voxels[(scramble(np.array([seed])).item() >> 32) * len(voxels) >> 32] + corner
+    return priorities.min().item(), row, column

@@ -1,0 +1,47 @@
+"""From stored values to delivered ones."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncslice.grid import Array
+from asyncslice.read.plan import KEEP_UNLISTED, MAP_CLASSES, NORMALIZE
+
+
+def convert(values: Array, output: Any, classes: Array, dtype: np.dtype[Any]) -> Array:
+    """Map classes, or scale in float64 and normalise in at least float32; then cast."""
+    if output["flags"] & MAP_CLASSES:
+        values = cast(values, np.dtype(np.int64))
+        return cast(map_classes(values, classes, bool(output["flags"] & KEEP_UNLISTED)), dtype)
+    if (output["slope"], output["intercept"]) != (1, 0):
+        values = values.astype(np.float64) * output["slope"] + output["intercept"]
+    if output["flags"] & NORMALIZE:
+        kind = np.float64 if dtype == np.float64 else np.float32
+        offset, span, low, high = (kind(output[key]) for key in ("offset", "range", "low", "high"))
+        values = bounded((values.astype(kind) - offset) / span, low, high)
+    return cast(values, dtype)
+
+
+def map_classes(values: Array, classes: Array, keep_unlisted: bool = False) -> Array:
+    """Look integers up in a class table."""
+    others = values if keep_unlisted else np.zeros_like(values)
+    if not len(classes):
+        return others
+    entries = classes[np.minimum(np.searchsorted(classes["stored"], values), len(classes) - 1)]
+    return np.where(entries["stored"] == values, entries["delivered"], others)
+
+
+def bounded(values: Array, low: Any, high: Any) -> Array:
+    """NaN fails both comparisons, and so stays NaN."""
+    values = np.where(values < low, low, values)
+    return np.where(values > high, high, values)
+
+
+def cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Integers wrap. Floats become the nearest integer in range, and NaN becomes 0."""
+    if values.dtype.kind == "f" and dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        high = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
+        values = np.nan_to_num(values.astype(np.float64))
+        values = np.rint(np.clip(values, float(limits.min), float(high)))
+    return values.astype(dtype, copy=False)
