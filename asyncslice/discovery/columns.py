@@ -11,6 +11,8 @@ _MISSING = ("", "na", "n/a", "nan", "#n/a", "null")
 _BOOLEANS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True) | dict.fromkeys(
     ("false", "falsch", "faux", "falso"), False
 )
+# Chinese and Japanese keyboards type digits and signs in full width.
+_NARROW = {ord(sign) + 0xFEE0: sign for sign in "0123456789.,+-"} | {0x2212: "-"}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 # Without a point, an exponent needs its sign: 12e3 is more likely a code than a number.
 _FLOAT = re.compile(
@@ -22,7 +24,7 @@ _DOUBTFUL_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 def typed_column(cells: list[str]) -> Sequence[Cell]:
     """Booleans or numbers if every cell is one without loss, or else text. Empty cells are None."""
-    numbers = ["" if cell.lower() in _MISSING else cell for cell in cells]
+    numbers = ["" if cell.lower() in _MISSING else cell.translate(_NARROW) for cell in cells]
     filled = [number for number in numbers if number]
     if filled and all(cell.lower() in _BOOLEANS for cell in filled):
         return [_BOOLEANS.get(cell.lower()) for cell in numbers]

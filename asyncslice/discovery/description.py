@@ -1,5 +1,6 @@
 """What a dataset.json says about classes and channels."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,7 @@ def read_description(path: Path) -> Description:
         channels = entries.get("channel_names") or entries.get("modality") or {}
         numbered = _by_number([channels] if isinstance(channels, str) else channels)
         classes = _by_number(entries.get("labels") or {})
-    except (ValueError, TypeError, OverflowError) as error:
+    except ValueError as error:
         raise ConversionError(
             f"{path} is not a valid description of the dataset ({error}). It should hold JSON such "
             'as {"labels": {"background": 0, "liver": 1}, "channel_names": {"0": "CT"}}. Correct '
@@ -114,12 +115,15 @@ def _by_number(names: Any) -> dict[str, str]:
             name: value if isinstance(value, list) else [value] for name, value in names.items()
         }
         # A region of several values is not a class: no voxel of the label map has it as its value.
-        found = {_whole(values[0]): name for name, values in regions.items() if len(values) == 1}
-    return {str(value): clean(found[value]) for value in sorted(found)}
+        found = {
+            _whole(name, values[0]): name for name, values in regions.items() if len(values) == 1
+        }
+    return {str(value): clean(found[value]) or str(value) for value in sorted(found)}
 
 
-def _whole(value: Any) -> int:
-    number = float(clean(value) if isinstance(value, str) else value)
-    if not number.is_integer():
-        raise ValueError(f"{value!r} is not a whole number")
-    return int(number)
+def _whole(name: str, value: Any) -> int:
+    with suppress(ValueError, TypeError, OverflowError):
+        number = float(clean(value) if isinstance(value, str) else value)
+        if number.is_integer():
+            return int(number)
+    raise ValueError(f"{name!r} has {value!r:.40}, but a name goes with a whole number")

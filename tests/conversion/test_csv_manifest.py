@@ -83,6 +83,7 @@ def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(manifest):
         (["1.234", "5"], [1.234, 5.0]),
         (["NA", "3", "n/a", "#N/A", "NaN"], [None, 3, None, None, None]),
         (["TRUE", "false", "", "NA", "WAHR"], [True, False, None, None, True]),
+        (["\uff17\uff10\uff0e\uff15", "\u22121"], [70.5, -1.0]),
         (["true", "maybe"], None),
         (["NA", "EU"], None),
         (["NA"], None),

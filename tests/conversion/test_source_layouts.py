@@ -166,6 +166,13 @@ def test_a_broken_dataset_json_is_named(tmp_path, text):
         discover(tmp_path)
 
 
+def test_a_class_without_a_value_is_named(tmp_path):
+    save_all(tmp_path, "imagesTr/a.nii labelsTr/a.nii")
+    (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "liver": null}}')
+    with pytest.raises(ConversionError, match="'liver' has None"):
+        discover(tmp_path)
+
+
 def write_masks(folder, **rows):
     save(folder / "ct.nii.gz")
     for name, row in rows.items():
