@@ -124,7 +124,7 @@ def _judge_voxels(scan: Scan) -> Content:
     inside = values != 0
     alike = np.count_nonzero(inside[:, :, 1:] & (values[:, :, 1:] == values[:, :, :-1]))
     alike += np.count_nonzero(inside[:, 1:] & (values[:, 1:] == values[:, :-1]))
-    evenness = alike / max(2 * np.count_nonzero(inside), 1)
+    evenness = alike / max(2 * int(np.count_nonzero(inside)), 1)
     is_thin = len(classes) <= 8 and inside.mean() < 0.2
     if 0 in classes and (is_thin or evenness >= (0.45 if len(classes) <= 32 else 0.7)):
         return Content.MASK if len(classes) == 2 else Content.LABELS

@@ -72,8 +72,12 @@ def split_last_word(name: str) -> tuple[str, str]:
 
 
 def without_id(name: str, patient: str) -> str:
-    """What remains of a name without the patient's id."""
-    return name.removeprefix(patient).removesuffix(patient).strip(_SEPARATORS)
+    """What remains of a name without the patient's id, if that is a whole word or number in it."""
+    if name.startswith(patient) and _is_boundary(name, len(patient)):
+        name = name.removeprefix(patient)
+    elif name.endswith(patient) and _is_boundary(name, len(name) - len(patient)):
+        name = name.removesuffix(patient)
+    return name.strip(_SEPARATORS)
 
 
 def common_start(names: list[str]) -> str:
@@ -90,6 +94,13 @@ def base_names(names: set[str]) -> dict[str, str]:
         if base := next((part for part in parts if part in names), None):
             bases[name] = base
     return bases
+
+
+def _is_boundary(name: str, position: int) -> bool:
+    pair = name[max(position - 1, 0) : position + 1]
+    if len(pair) < 2 or position == 0 or (pair[0].islower() and pair[1].isupper()):
+        return True
+    return not (pair.isalpha() or pair.isdigit())
 
 
 def _has_word(name: str, words: str) -> bool:

@@ -32,6 +32,7 @@ IDS = [("p1", "p2", "p10"), ("alice", "bob"), ("Case_1",)]
         "{p}.nii | {p}_gtv.nii.gz",
         "{p}_T1w.nii | {p}_dseg.nii",
         "{p}.nii | {p}-Segmentation-label.nii",
+        "{p}_t1.nii | {p}_manual_t1.nii",
         "{p}.nii | lesion_{p}.nii",
         "{p}/{p}_ct.nii | {p}/{p}_kidney.nii",
     ],
@@ -50,6 +51,7 @@ def test_a_label_map_is_known_by_its_voxels(tmp_path, files, ids):
         ("{p}.nii | {p}_gtv.nii {p}_ptv.nii", ["gtv", "ptv"]),
         ("{p}/ct.nii | {p}/liver_mask.nii {p}/lung_mask.nii", ["liver", "lung"]),
         ("{p}/early.nii {p}/late.nii | {p}/outline.nii", []),
+        ("images/{p}.nii | labels/{p}/heart.nii labels/{p}/liver.nii", ["heart", "liver"]),
         ("scans/{p}.nii | heart/{p}.nii liver/{p}.nii", ["heart", "liver"]),
     ],
 )
@@ -91,6 +93,21 @@ def test_suggestions_keep_every_session(tmp_path, files, sessions):
     cohort = discover_with(tmp_path, suggested(refusal.value))
     assert paired(cohort, tmp_path) == expected
     assert {entry["subject"] for entry in attributes(cohort).values()} == sessions.keys()
+
+
+def test_suggestions_take_no_site_for_a_patient(tmp_path):
+    files = "{p}/imaging.nii | {p}/segmentation.nii"
+    build(tmp_path, files, ["leeds/p1", "leeds/p2", "malmo/p3"])
+    with pytest.raises(ConversionError, match="ambiguous") as refusal:
+        discover(tmp_path)
+    assert list(attributes(discover_with(tmp_path, suggested(refusal.value)))) == ["p1", "p2", "p3"]
+
+
+@pytest.mark.parametrize("prefix", ["", "{p}_"])
+def test_an_id_is_not_cut_out_of_a_class_name(tmp_path, prefix):
+    masks = " ".join(f"{{p}}/masks/{prefix}{name}.nii" for name in ("aorta", "rib_1"))
+    cohort = discover(build(tmp_path, "{p}/ct.nii | " + masks, ["a", "1", "2"]))
+    assert cohort.class_names == {"label": {"1": "aorta", "2": "rib_1"}}
 
 
 def test_a_suggestion_says_what_it_leaves_out(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncslice.discovery.accounting import left_out, some
 from asyncslice.discovery.content import Content, Survey
 from asyncslice.discovery.layouts.guesses import Groups, common, ranked_guesses
-from asyncslice.discovery.names import common_start, is_label_name, may_be_label_name
+from asyncslice.discovery.names import common_start, is_label_name, is_role, may_be_label_name
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.patterns import Pattern, match_patterns
 from asyncslice.discovery.walk import Listing, unwrapped
@@ -112,7 +112,7 @@ def _try(listing: Listing, wrapper: Path, groups: Groups, survey: Survey) -> Sug
     if any(len(case.fields) < len(cohort.fields) for case in cohort.cases):
         arguments.append("--allow-unlabelled")
     missed = left_out(pairing, listing)
-    is_certain &= not (missed or cohort.failures or "{session}" in "".join(images))
+    is_certain &= not (missed or cohort.failures or re.search(r"\{session|\*", "".join(images)))
     return Suggestion(arguments, pairing, missed, list(cohort.failures), bool(labels), is_certain)
 
 
@@ -149,7 +149,7 @@ def _merge_masks(labels: Groups, contents: dict[str, Content]) -> Groups:
     rests = [text.removeprefix(head)[::-1] for text in masks]
     tail = re.sub(r"^[^-_./ {]*", "", common_start(rests)[::-1])
     classes = [text.removeprefix(head).removesuffix(tail) for text in masks]
-    if not all(re.fullmatch(r"[^/{}*]+", name) for name in classes):
+    if not all(re.fullmatch(r"[^/{}*]+", name) and not is_role(name) for name in classes):
         return labels
     merged = {path: patient for text in masks for path, patient in labels[text].items()}
     others = {text: files for text, files in labels.items() if text not in masks}

@@ -23,7 +23,7 @@ from asyncslice.discovery.layouts.patient_folders import (
     pair_one_patient,
     pair_patient_folders,
 )
-from asyncslice.discovery.names import is_image_name, is_label_name, is_role, split_modality
+from asyncslice.discovery.names import is_image_name, is_label_name, is_role
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing
 from asyncslice.errors import ConversionError
@@ -91,7 +91,8 @@ class _Detection:
 
     def _checked(self, pairing: Pairing, wrapper: Path, files: list[Path]) -> Pairing:
         """Names can mislead, so see that no label map has passed for an image."""
-        images = [x for x in pairing.files("image") if not split_modality(stem(x.name))[1]]
+        unlabelled = (x for x in pairing.patients if not pairing.files("label", x))
+        images = [path for patient in unlabelled for path in pairing.files("image", patient)]
         unused = [] if "label" in pairing.fields else left_out(pairing, self.listing)
         found = {} if are_named_alike(pairing.files("image")) else self.survey.sample(images)
         masks = [path for path, content in found.items() if content.is_label]

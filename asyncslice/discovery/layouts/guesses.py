@@ -7,7 +7,9 @@ from pathlib import Path
 
 from asyncslice.discovery.names import (
     base_names,
+    is_label_name,
     is_role,
+    is_split_name,
     may_be_label_name,
     split_last_word,
     split_modality,
@@ -27,6 +29,7 @@ _SESSION = re.compile(
     r"|(?:ses|session|visit|tp|timepoint|time|week|month|year|day|fu)[-_]?\d+)(?![^\W_])",
     re.IGNORECASE,
 )
+_GROUP = re.compile(r"(site|cent(er|re)|hospital|vendor|cohort|batch|fold)(?![a-z])", re.I)
 _BIDS_FOLDERS = ("anat", "dwi", "func", "fmap", "perf")
 
 
@@ -43,16 +46,16 @@ def ranked_guesses(files: list[Path]) -> list[Groups]:
         lambda path: path.parent.name or names[path],
         lambda path: names[path].partition("_")[0] or path.name,
         lambda path: bases.get(names[path], names[path]),
+        lambda path: re.sub(r"(?<=\d)[-_ ].*", "", names[path]),
         lambda path: max(re.findall(r"\d+", names[path]), key=len, default=names[path]),
-        lambda path: path.parts[1] if len(path.parts) > 2 else path.parts[0],
+        lambda path: stem(path.parts[:2][-1]),
     ]
+    if _are_groups(files):
+        del guesses[0]
     scored: list[tuple[tuple[int, ...], Groups]] = []
     for guess in guesses:
         ids = {path: guess(path) for path in files}
-        # Neither what a file is, nor when it was taken, is whose it is.
-        if any(
-            is_role(x) or may_be_label_name(x) or _SESSION.fullmatch(x) for x in {*ids.values()}
-        ):
+        if not all(map(_may_be_id, set(ids.values()))):
             continue
         patterns = {path: _as_pattern(telling_stem(path.as_posix()), ids[path]) for path in files}
         if not all("{patient}" in pattern for pattern in patterns.values()):
@@ -71,6 +74,27 @@ def common(groups: Groups) -> Groups:
     counts = {pattern: len(set(files.values())) for pattern, files in groups.items()}
     most = max(counts.values(), default=0)
     return {pattern: groups[pattern] for pattern, count in counts.items() if count > most / 2}
+
+
+def _may_be_id(name: str) -> bool:
+    """Neither what a file is, nor when it was taken, is whose it is."""
+    if is_role(name) or is_label_name(name) or _SESSION.fullmatch(name):
+        return False
+    return name[-1:].isdigit() or not may_be_label_name(name)
+
+
+def _are_groups(files: list[Path]) -> bool:
+    """Whether the top folders are sites or the like: so named, or plain words over numbered ids."""
+    pairs = {path.parts[:2] for path in files}
+    if all(_GROUP.match(pair[0]) or is_split_name(pair[0]) for pair in pairs):
+        return all(len(path.parts) > 1 for path in files)
+    inner = [pair[-1] for pair in pairs]
+    return (
+        all(len(path.parts) > 2 for path in files)
+        and len(set(inner)) == len(inner)
+        and not any(re.search(r"\d", pair[0]) for pair in pairs)
+        and all(re.search(r"\d", name) and not _SESSION.search(name) for name in inner)
+    )
 
 
 def _group(patterns: dict[Path, str], ids: dict[Path, str]) -> Groups:

@@ -48,7 +48,8 @@ def pair_one_patient(root: Path, files: list[Path]) -> Pairing:
 
 def pair_image_with_masks(root: Path, files: list[Path], survey: Survey) -> Pairing | None:
     """One patient, if by their voxels the files are one image and its label map or masks."""
-    images, masks = [], []
+    images: list[Path] = []
+    masks: list[Path] = []
     for path in files:
         content = survey.judge(root / path)
         (masks if content.is_label or content is Content.EMPTY else images).append(path)
@@ -168,13 +169,15 @@ def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
         pairing.expect(
             "label", f"{'masks' if has_masks else 'a label map'} in the folder {{patient}}"
         )
+    # The 1 of rib_left_1 is not patient 1's id, unless every mask's name has its patient's.
+    has_ids = all(stem(path.name) != x for content in contents for path, x in content.masks.items())
     for patient, content in patients:
         for path, role in content.images.items():
             pairing.add(patient, "image", path, split_modality(role)[1] if has_channels else "")
         for path in content.labels:
             pairing.add(patient, "label", path)
         for path, role in content.masks.items():
-            pairing.add_mask(patient, "label", path, role)
+            pairing.add_mask(patient, "label", path, role if has_ids else stem(path.name))
     return pairing
 
 
