@@ -1,127 +1,131 @@
-"""Time asyncslice and its peers on a cohort. See bench/README.md."""
+"""Time asyncslice beside its peers. See bench/README.md."""
 
 import argparse
 import json
-import shlex
-import sys
+import platform
+import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from asyncslice import AsyncSliceError
-from bench import formats, machine, plots, report, targets
-from bench.contenders import CONTENDERS
-from bench.duplicates import run_duplicates
-from bench.runner import Effort, run_scenario
-from bench.scenarios import SCENARIOS, Scenario
+import psutil
+
+from bench import cohorts, report, runner
+from bench.job import CORES, Scenario, Skip
+from bench.scenarios import SCENARIOS
+
+_LIBRARIES = (
+    "torch numpy blosc2 zarr zarrs tensorstore spdl grain opencv-python-headless albumentations "
+    "batchgeneratorsv2 monai torchio medrs simpleitk"
+)
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    add, scenarios = parser.add_argument, [*SCENARIOS, "duplicates"]
-    peers = sorted({name for one in SCENARIOS.values() for name in one.contenders})
-    add("cohort", type=Path, help="NIfTI files in any layout that the converter detects")
-    add("--work", type=Path, required=True, help="keeps prepared formats and searched settings")
-    add("--out", type=Path, required=True, help="gets results.json, results.md and the plots")
-    add("--small", type=Path, help="a cohort of small slices, for the scenario `small`")
-    add("--large", type=Path, help="a cohort of many patients, for the scenario `large`")
-    add("--scenarios", nargs="+", choices=scenarios, metavar="NAME", help=", ".join(scenarios))
-    add(
-        "--peers",
-        nargs="*",
-        choices=peers,
-        metavar="NAME",
-        help="who runs beside asyncslice: "
-        + ", ".join(name for name in peers if "asyncslice" not in name),
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    groups: dict[str, list[str]] = {}
+    for name, scenario in SCENARIOS.items():
+        groups.setdefault(scenario.group, []).append(name)
+    listing = "\n".join(f"  {group}: {' '.join(names)}" for group, names in groups.items())
+    parser = argparse.ArgumentParser(
+        "python -m bench",
+        description=__doc__,
+        epilog=f"groups and their scenarios:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add("--rounds", type=int, default=3, help="default: 3")
-    add("--seconds", type=float, default=1, help="the least that a round times; default: 1")
-    add("--search-again", action="store_true", help="forget the settings found before")
-    add("--no-memory", action="store_true", help="leave out the pass that samples memory")
-    add("--prepare-only", action="store_true", help="write the formats, and stop")
-    options = parser.parse_args()
+    add, data = parser.add_argument, Path(tempfile.gettempdir()) / "bench-data"
+    add("scenarios", nargs="*", metavar="SCENARIO", help="scenarios or groups; by default all")
+    add("--scan", nargs=2, type=Path, metavar=("CT", "LABELS"), help="NIfTI files; needed once")
+    add("--data", type=Path, default=data, help="keeps cohorts and tuning; default: %(default)s")
+    add("--results", type=Path, help="the JSON file to add to; default: DATA/results.json")
+    add("--only", nargs="+", metavar="NAME", help="run just these contenders, such as lz4 npy")
+    add("--rounds", type=int, default=5, help="default: %(default)s")
+    add("--seconds", type=float, default=1, help="the length of a round; default: %(default)s")
+    add("--rebuild", action="store_true", help="convert asyncslice's stores again")
+    add("--retune", action="store_true", help="forget which settings were the quickest")
+    add("--prepare", action="store_true", help="write the cohorts, and measure nothing")
+    add("--report", type=Path, metavar="PAGE", help="only fill this page's tables, and its plot")
+    options = parser.parse_args(arguments)
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be positive.")
-    if options.work.resolve().is_relative_to(Path(__file__).resolve().parents[1]):
-        parser.error("--work will hold gigabytes. Choose a folder outside the repository.")
-    absent = [name for name in ("small", "large") if getattr(options, name) is None]
-    for name in set(absent) & set(options.scenarios or ()):
-        parser.error(f"The scenario {name} needs a cohort: add --{name} COHORT.")
-    options.scenarios = options.scenarios or [name for name in scenarios if name not in absent]
+    asked = options.scenarios or list(groups)
+    contenders = {name for one in SCENARIOS.values() for name in one.contenders}
+    unknown = (set(asked) - SCENARIOS.keys() - groups.keys()) | (
+        set(options.only or ()) - contenders
+    )
+    if unknown:
+        parser.error(f"Nothing is called {min(unknown)}. See --help and bench/scenarios.py.")
+    options.scenarios = [n for n, one in SCENARIOS.items() if n in asked or one.group in asked]
+    options.data = options.data.resolve()
+    options.results = options.results or options.data / "results.json"
+    if options.report and not options.results.exists():
+        parser.error(f"{options.results} does not exist. Run some scenarios first.")
+    if not (options.scan or options.report or (options.data / "spacing.json").exists()):
+        parser.error(f"{options.data} has no scan yet. Add --scan CT LABELS.")
     return options
 
 
-def choose(scenario: Scenario, peers: list[str] | None) -> Scenario:
-    """The scenario with only the wanted peers, all of which must be installed."""
-    names = [
-        name
-        for name in scenario.contenders
-        if peers is None or name in peers or CONTENDERS[name].kind == "asyncslice"
-    ]
-    for name in names:
-        for module in CONTENDERS[name].imports:
-            if not find_spec(module.partition(".")[0]):
-                raise SystemExit(
-                    f"{name} needs {module}. Install bench/requirements.txt, or choose --peers."
-                )
-    return replace(scenario, contenders=tuple(names))
-
-
-def load(out: Path) -> dict[str, Any]:
-    """The results so far, which a run adds to."""
-    path, host = out / "results.json", machine.describe()
-    results = json.loads(path.read_text()) if path.exists() else {"machine": host, "scenarios": {}}
-    if results["machine"] != host:
-        raise SystemExit(f"{path} is from other hardware or versions. Choose another --out.")
-    return results
-
-
-def save(results: dict[str, Any], out: Path, name: str, outcome: dict[str, Any]) -> None:
-    results["scenarios"][name] = outcome
-    results["targets"] = targets.evaluate(results["scenarios"])
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "results.json").write_text(json.dumps(results, indent=1))
-    (out / "results.md").write_text(report.markdown(results))
-    if name in ("stored", "duplicates") and find_spec("matplotlib"):
-        plots.draw(results, out)
-    if found := [row for row in targets.evaluate({name: outcome}) if row["value"] is not None]:
-        print(report.targets_table(found), flush=True)
-
-
-def main() -> None:
-    options = parse()
-    results = load(options.out)
-    chosen = {
-        name: choose(SCENARIOS[name], options.peers)
-        for name in options.scenarios
-        if name in SCENARIOS
+def machine() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    versions = {"Python": platform.python_version()}
+    for library in _LIBRARIES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": CORES,
+        "memory_gb": round(psutil.virtual_memory().total / 1e9),
+        "versions": versions,
     }
-    sources = {"main": options.cohort, "small": options.small, "large": options.large}
-    cohorts = {}
-    for scenario in chosen.values():
-        for contender in map(CONTENDERS.get, scenario.contenders):
-            role = contender.cohort or scenario.cohort
-            if role not in cohorts:
-                cohorts[role] = formats.open_cohort(sources[role], options.work)
-            for form in contender.choices["format"]:
-                formats.prepare(cohorts[role], form)
-    effort = Effort(options.rounds, options.seconds, options.search_again, not options.no_memory)
-    for name in [] if options.prepare_only else options.scenarios:
-        print(f"\n{name}", flush=True)
+
+
+def narrowed(scenario: Scenario, only: list[str] | None) -> Scenario:
+    kept = {name: one for name, one in scenario.contenders.items() if not only or name in only}
+    return replace(scenario, contenders=kept)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+    results = {"machine": machine(), "scenarios": {}}
+    earlier = json.loads(options.results.read_text()) if options.results.exists() else results
+    if options.report:
+        report.fill(options.report, earlier)
+        (options.report.parent / "images").mkdir(exist_ok=True)
+        report.plot(earlier, options.report.parent / "images" / "headline.png")
+        return
+    if earlier["machine"] != results["machine"]:
+        raise SystemExit(f"{options.results} is from other hardware or versions. Use --results.")
+    results = earlier
+    if options.scan:
+        cohorts.keep_scan(options.data, *options.scan)
+    if options.rebuild:
+        cohorts.forget_stores(options.data)
+    if options.retune:
+        (options.data / "tuning.json").unlink(missing_ok=True)
+
+    chosen = {name: narrowed(SCENARIOS[name], options.only) for name in options.scenarios}
+    entrants = [(one, each) for one in chosen.values() for each in one.contenders.values()]
+    bench = runner.Runner(options.data, options.rounds, options.seconds)
+    for entrant in entrants:  # All writing comes first, so that none disturbs a measurement.
+        with suppress(Skip):
+            bench.candidates(*entrant)
+    runner.preload(contender for _, contender in entrants)
+    failed = []
+    for name, scenario in chosen.items():
+        if options.prepare or not scenario.contenders:
+            continue
         started = time.monotonic()
-        if name == "duplicates":
-            outcome = run_duplicates(options.rounds)
-        else:
-            outcome = run_scenario(chosen[name], cohorts, effort)
-        outcome["command"] = shlex.join(["python", "-m", "bench", *sys.argv[1:]])
-        outcome |= {"date": time.strftime("%Y-%m-%d %H:%M"), "took": time.monotonic() - started}
-        save(results, options.out, name, outcome)
+        outcome = results["scenarios"][name] = bench.run(scenario)
+        outcome |= {"date": time.strftime("%Y-%m-%d %H:%M"), "seconds": options.seconds}
+        options.results.write_text(json.dumps(results, indent=1))
+        took = time.monotonic() - started
+        print(f"\n{name}: {scenario.title} ({took:.0f} s)\n{report.details(outcome)}", flush=True)
+        failed += [name for entry in outcome["contenders"].values() if "failed" in entry][:1]
+    if failed:
+        raise SystemExit(f"A contender failed in: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except AsyncSliceError as error:
-        raise SystemExit(str(error)) from None
+    main()

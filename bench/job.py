@@ -1,91 +1,103 @@
-"""What a contender is asked to do. Workers import this, so it must not import torch."""
+"""What a scenario asks for, and who takes part. Workers import this, so it imports little."""
 
-import time
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-Key = tuple[str, int]  # A patient and a slice.
-Sample = dict[str, Any]
-FOLDERS = {"image": "images", "label": "labels"}
+from bench.cohorts import Cohort
+
+CORES = len(os.sched_getaffinity(0))
+WINDOW = (-160, 240)
+DEGREES, SCALES = 30, (0.8, 1.25)
+
+Batch = dict[str, Any]
+Figures = dict[str, float]
+
+
+class Skip(Exception):
+    """This machine cannot run the contender, for the reason given."""
 
 
 @dataclass(frozen=True)
-class Cohort:
-    """Scans with one slice shape and one type per field, kept in several formats."""
+class Work:
+    """What each batch holds. By default whole slices and labels, in their stored types."""
 
-    name: str
-    folder: Path
-    depths: dict[str, int]
-    shape: tuple[int, int]
-    dtypes: dict[str, str]
-
-    def path(self, form: str, patient: str, name: str) -> Path:
-        """One field of one patient in one format."""
-        if form.startswith("store"):
-            return self.folder / form / patient / name / "0"
-        return self.folder / form / FOLDERS[name] / f"{patient}.{form.partition('-')[0]}"
-
-    def files(self, form: str) -> list[Path]:
-        return [path for path in sorted((self.folder / form).rglob("*")) if path.is_file()]
-
-
-@dataclass(frozen=True)
-class Workload:
-    batch_size: int = 16
+    cohort: str = "ct512"
+    batch: int = 16
+    window: bool = False  # Images as float32, with WINDOW mapped to 0..1.
+    size: tuple[int, ...] | None = None  # Of a random crop, or of a 3D patch.
+    augment: Literal["affine", "nnunet", "python"] | None = None
+    passes: int = 100  # Over the cohort in one epoch, so that no loader's restart is timed.
     shuffle: bool = True
-    window: tuple[float, float] | None = None
-    transform_seconds: float = 0  # Of pure Python, per sample.
-    step_seconds: float = 0  # The consumer's sleep per batch.
-    load_seconds: float = 0  # The sleep of a stand-in for a slow disk, per volume.
+    step: Literal["sleep", "cuda"] | None = None  # What the training loop does with a batch.
     cold: bool = False
 
 
 @dataclass(frozen=True)
 class Job:
+    """One contender's task in one scenario."""
+
+    work: Work
     cohort: Cohort
-    workload: Workload
-    settings: dict[str, Any] = field(default_factory=dict)
-    only: dict[str, list[int]] | None = None  # The equality check's slices, in place of all.
-    transform: Callable[[Sample], Sample] | None = None
+    settings: dict[str, Any]
+    seconds: float  # The least that a round times.
 
     @property
-    def slices(self) -> dict[str, list[int]]:
-        return self.only or {
-            patient: list(range(depth)) for patient, depth in self.cohort.depths.items()
-        }
+    def size(self) -> tuple[int, ...]:
+        return self.work.size or self.cohort.shape
 
-    @property
-    def keys(self) -> list[Key]:
-        return [(patient, z) for patient, chosen in self.slices.items() for z in chosen]
+    def order(self) -> np.ndarray:
+        """An epoch's samples, which are the same for all: each is patient * depth + slice."""
+        count, rng = self.cohort.patients * self.cohort.depth, np.random.default_rng(0)
+        one_pass = rng.permutation if self.work.shuffle else np.arange
+        return np.concatenate([one_pass(count) for _ in range(self.work.passes)])
 
 
-def python_work(steps: int, sample: Sample) -> Sample:
-    """Hold the GIL for a fixed amount of work, which takes longer on a contended core."""
+@dataclass(frozen=True)
+class Contender:
+    """
+    Attributes:
+        kind: Ours, a bound that delivers nothing, or a peer on compressed or uncompressed data.
+        build: Makes what the scenario measures, which is mostly an iterable of batches.
+        choices: The values of each setting. Tuning tries every combination and keeps the quickest.
+            `form` names the copy of the cohort that it reads, and `cohort` another cohort.
+        needs: Modules that are imported before the clock starts. If one is missing, it is skipped.
+    """
+
+    title: str
+    kind: Literal["ours", "bound", "compressed", "uncompressed"]
+    build: Callable[[Job], Any]
+    choices: dict[str, list[Any]] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """
+    Attributes:
+        group: The table that it appears in.
+        contenders: By name. Ratios are given against the first.
+        measure: Runs in a contender's own process, and yields the figures of one round at a time.
+            Once it ends, the next round gets a new process.
+        length: Multiplies the length of a round, where samples are few or differ much in cost.
+        rounds: The most that are worth running.
+    """
+
+    group: str
+    title: str
+    work: Work
+    contenders: dict[str, Contender]
+    measure: Callable[[Contender, Job], Iterator[Figures]]
+    length: float = 1
+    rounds: int | None = None
+
+
+def python_loop(sample: Any) -> Any:
+    """A stand-in for a transform in pure Python, which holds the GIL."""
     state = 1
-    for _ in range(steps):
+    for _ in range(20_000):
         state = (state * 75 + 74) % 65537
     return sample
-
-
-@cache
-def calibrated_transform(seconds: float) -> "partial[Sample]":
-    """`python_work` with as many steps as take `seconds` on an undisturbed core."""
-    steps, timings = 20_000, []
-    for _ in range(200):
-        started = time.perf_counter()
-        python_work(steps, {})
-        timings.append(time.perf_counter() - started)
-    return partial(python_work, round(steps * seconds / min(timings)))
-
-
-def made_up_volumes(cohort: Cohort, patient: str, seconds: float = 0) -> dict[str, np.ndarray]:
-    """A patient's random (Z, H, W) volumes, after the wait that a slow disk would cause."""
-    time.sleep(seconds)
-    rng = np.random.default_rng(list(patient.encode()))
-    shape = (cohort.depths[patient], *cohort.shape)
-    return {name: rng.integers(0, 100, shape, dtype) for name, dtype in cohort.dtypes.items()}

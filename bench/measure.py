@@ -1,112 +1,183 @@
-"""What is done with a loader inside a trial's process."""
+"""The ways to time a contender. Each runs in that contender's process, and yields rounds."""
 
 import os
-import statistics
 import time
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, repeat
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import psutil
 
-from bench import machine
-from bench.job import FOLDERS, Job, Sample
-from bench.loaders import volumes_loaded
+from bench import server
+from bench.check import check
+from bench.job import CORES, Batch, Contender, Figures, Job, Skip
+from bench.readers import volume_loads
 
-
-@dataclass(frozen=True)
-class Durations:
-    """Warm up, then time whole epochs for `least` seconds or more, but give up after `most`."""
-
-    warm_up: float
-    least: float
-    most: float
+STEP_SECONDS, LATENCY_SECONDS = 0.02, 0.03
 
 
-class Consumer:
-    """The training loop, the same for all: it reads a voxel of each field, and takes its step."""
-
-    def __init__(self, loader: Any, job: Job) -> None:
-        self.loader, self.step_seconds = loader, job.workload.step_seconds
-        self.batches = iter(())
-        self.waited = 0.0
-        self.epoch_starts: list[float] = []  # The wait for each epoch's first batch.
-
-    def take(self) -> int:
-        """Use the next batch, from a new epoch if need be, and count its slices."""
-        asked = time.perf_counter()
-        if (batch := next(self.batches, None)) is None:
-            self.batches = iter(self.loader)
-            batch = next(self.batches)
-            self.epoch_starts.append(time.perf_counter() - asked)
-        self.waited += time.perf_counter() - asked
-        for name in FOLDERS.keys() & batch.keys():
-            batch[name][-1, -1, -1, -1].item()
-        if self.step_seconds:
-            time.sleep(self.step_seconds)
-        return len(batch["patient"])
-
-    def window(self, least: float, most: float, period: int) -> dict[str, float]:
-        """Time a multiple of `period` batches, so as to end at the point of an epoch it began."""
-        cpu_before, read_before = machine.usage(os.getpid())
-        started, waited = time.perf_counter(), self.waited
-        slices = batches = 0
-        while True:
-            slices, batches = slices + self.take(), batches + 1
-            seconds = time.perf_counter() - started
-            if seconds >= most or (seconds >= least and batches % period == 0):
-                break
-        cpu, read = machine.usage(os.getpid())
-        return {
-            "rate": slices / seconds,
-            "seconds": seconds,
-            "epochs": batches / len(self.loader),
-            "cpu_seconds_per_1000": (cpu - cpu_before) * 1000 / slices,
-            "read_before_mb": read_before,
-            "read_mb": read - read_before,
-            "waiting": (self.waited - waited) / seconds,
-        }
+def steady(contender: Contender, job: Job, served: Callable[[], int] = int) -> Iterator[Figures]:
+    """The rate of a loader that has been running for a while."""
+    step = _training_step(job)
+    batches = chain.from_iterable(repeat(contender.build(job)))
+    check(job, batches)
+    _consume(batches, step, job.seconds / 2, 8 * CORES)  # Uses up what was loaded during the check.
+    while True:
+        _consume(batches, step, job.seconds / 10, 1)  # The last contender had the CPU's caches.
+        cpu, fetched = time.process_time(), served()
+        samples, count, seconds, waited = _consume(batches, step, job.seconds, 2 * CORES)
+        figures = {"rate": samples / seconds}
+        if contender.kind == "ours":
+            figures["batch_cpu_us"] = (time.process_time() - cpu) / count * 1e6
+            figures["worker_mb"] = _largest_worker()
+        if step:
+            figures["waiting"] = waited / seconds
+        if fetched:
+            figures["fetched"] = (served() - fetched) / samples
+        yield figures
 
 
-def timing(durations: Durations, loader: Any, job: Job, started: float) -> dict[str, float]:
-    consumer = Consumer(loader, job)
-    first = consumer.take()
-    result = {"first_batch": time.perf_counter() - started - job.workload.step_seconds}
-    if job.workload.cold:  # Only the rest of the first epoch is cold.
-        result |= consumer.window(0, durations.most, max(len(loader) - 1, 1))
-        slices = first + result["rate"] * result["seconds"]
-        return result | {"rate_with_start": slices / (result["first_batch"] + result["seconds"])}
-    consumer.window(0, durations.warm_up, 2**62)
-    result |= consumer.window(durations.least, durations.most, len(loader))
-    if len(loader) > 1 and (later := consumer.epoch_starts[1:]):  # The limit has no real epochs.
-        result["later_first_batch"] = statistics.median(later)
-    return result
-
-
-def exercise(durations: Durations, loader: Any, job: Job, started: float) -> dict[str, Any]:
-    """Run untimed, while the harness samples memory."""
-    Consumer(loader, job).window(durations.least, durations.most, len(loader))
-    return machine.largest_child(os.getpid())
-
-
-def loads_per_epoch(quiet: float, loader: Any, job: Job, started: float) -> dict[str, float]:
-    """Count between two epochs' ends, each once nothing has been loaded for `quiet` seconds."""
-    counts = []
-    for _ in range(2):
-        for _ in loader:
-            pass
-        count = -1
-        while count != (count := volumes_loaded(loader)):
-            time.sleep(quiet)
-        counts.append(count)
-    return {"loads": counts[1] - counts[0]}
-
-
-def samples(loader: Any, job: Job, started: float) -> dict[str, list[Sample]]:
-    """Copies of an epoch's samples, up to more than the equality check asks for."""
-    found = (
-        {name: np.asarray(values)[row].copy() for name, values in batch.items()}
-        for batch in loader
-        for row in range(len(batch["patient"]))
+def remote(contender: Contender, job: Job) -> Iterator[Figures]:
+    """`steady` over HTTP, with the bytes fetched for each byte that an average slice needs."""
+    cohort, form = job.cohort, job.settings["form"]
+    needed = (
+        sum(path.stat().st_size for path in cohort.files(form)) / cohort.patients / cohort.depth
     )
-    return {"samples": list(islice(found, 64))}
+    with server.serving(cohort.folder / form, LATENCY_SECONDS) as url:
+        job = replace(job, settings=job.settings | {"url": url})
+        for figures in steady(contender, job, lambda: server.bytes_served(url) + 1):
+            yield {"rate": figures["rate"], "fetched": figures["fetched"] / needed}
+
+
+def scaling(contender: Contender, job: Job) -> Iterator[Figures]:
+    if CORES == 1:
+        raise Skip("this process may use only one core")
+    return steady(contender, job)
+
+
+def first_epoch(contender: Contender, job: Job) -> Iterator[Figures]:
+    """From opening the dataset to the end of an epoch, with nothing in the page cache."""
+    _evict(job.cohort.files(job.settings["form"]))
+    started = time.perf_counter()
+    loader = contender.build(job)
+    arrivals = [(time.perf_counter() - started, len(batch["image"])) for batch in loader]
+    (first, _), (last, _), samples = arrivals[0], arrivals[-1], sum(n for _, n in arrivals)
+    check(job, iter(loader))
+    yield {"rate": samples / last, "first_batch": first}
+
+
+def whole_epochs(contender: Contender, job: Job) -> Iterator[Figures]:
+    """For loaders of whole volumes, which work in bursts. It counts the volumes that they load."""
+    loader = contender.build(job)
+
+    def loads() -> int:
+        return loader.stats["volumes_loaded"] if contender.kind == "ours" else volume_loads().value
+
+    batches = iter(loader)
+    check(job, batches)
+    sum(1 for _ in batches)
+    while True:
+        sum(1 for _ in loader)  # Or what was loaded ahead before this round would be free.
+        before, started, samples, epochs = loads(), time.perf_counter(), 0, 0
+        while (seconds := time.perf_counter() - started) < job.seconds:
+            samples, epochs = samples + sum(len(batch["image"]) for batch in loader), epochs + 1
+        yield {"rate": samples / seconds, "loads": (loads() - before) / epochs}
+
+
+def once(contender: Contender, job: Job) -> Iterator[Figures]:
+    """One call in a new process. `build` is a context manager that prepares it and checks it."""
+    if "cores" in job.settings:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.settings["cores"]])
+    figures: Figures = {}
+    with contender.build(job, figures) as call:
+        memory, started = _status_mb("VmRSS"), time.perf_counter()
+        call()
+        figures["seconds"] = time.perf_counter() - started
+        figures["peak_mb"] = _status_mb("VmHWM") - memory
+    yield figures
+
+
+def untimed(contender: Contender, job: Job) -> Iterator[Figures]:
+    yield contender.build(job)
+
+
+def _consume(
+    batches: Iterable[Batch], step: Callable[[Batch], Any] | None, seconds: float, least: int
+) -> tuple[int, int, float, float]:
+    """The training loop. It gives the samples, the batches, the seconds and those spent waiting."""
+    samples = count = 0
+    started = asked = time.perf_counter()
+    waited = 0.0
+    for batch in batches:
+        waited += time.perf_counter() - asked
+        if step:
+            step(batch)
+        samples, count, asked = samples + len(batch["image"]), count + 1, time.perf_counter()
+        if asked - started >= seconds and count >= least:
+            break
+    return samples, count, asked - started, waited
+
+
+def _training_step(job: Job) -> Callable[[Batch], Any] | None:
+    if job.work.step != "cuda":
+        return (lambda batch: time.sleep(STEP_SECONDS)) if job.work.step else None
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Skip("torch finds no CUDA device")
+    return unet_step("cuda")
+
+
+def unet_step(device: str) -> Callable[[Batch], float]:
+    import torch
+    from monai.networks.nets import UNet
+
+    model = UNet(2, 1, 2, channels=(32, 64, 128, 256), strides=(2, 2, 2)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(batch: Batch) -> float:
+        image, label = (
+            torch.as_tensor(batch[field]).to(device, non_blocking=True)
+            for field in ("image", "label")
+        )
+        with torch.autocast(device):
+            loss = torch.nn.functional.cross_entropy(model(image), (label[:, 0] > 0).long())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return (
+            loss.item()
+        )  # Waits for the device, so that the step's time is not taken for waiting.
+
+    return step
+
+
+def _largest_worker() -> float:
+    """Private memory in MB, which leaves out the batches and libraries that others map too."""
+    sizes = [0]
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            sizes.append(child.memory_full_info().uss)
+    return max(sizes) / 1e6
+
+
+def _status_mb(name: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024 / 1e6
+
+
+def _evict(files: list[Path]) -> None:
+    """Drop files from the page cache, and make sure of it by reading from the largest."""
+    for path in files:
+        with path.open("rb") as file:
+            os.fdatasync(file)  # Dirty pages would stay.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = psutil.Process().io_counters().read_bytes
+    with max(files, key=lambda path: path.stat().st_size).open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        file.read(1)
+    if psutil.Process().io_counters().read_bytes == before:
+        raise Skip("the data folder stays in memory after eviction, as it does in tmpfs")

@@ -1,119 +1,241 @@
-"""Results as Markdown."""
+"""Tables and the plot, from the results alone."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.targets import middle, speed_up
+from bench.runner import speed
+from bench.scenarios import SCENARIOS
 
-# A column appears where some contender has its figure: heading, figure, scale and format.
-_COLUMNS = [
-    ("with start-up", "rate_with_start", 1, ",.0f"),
-    ("MB read by the first batch", "read_before_mb", 1, ",.0f"),
-    ("MB read after it", "read_mb", 1, ",.0f"),
-    ("CPU s per 1,000", "cpu_seconds_per_1000", 1, ".2f"),
-    ("waiting, %", "waiting", 100, ".1f"),
-    ("loads an epoch", "loads", 1, ".0f"),
-    ("peak PSS, MB", "pss_mb", 1, ",.0f"),
-    ("of it the loader's", "loader_pss_mb", 1, ",.0f"),
-    ("disk, MB", "disk_mb", 1, ",.0f"),
-    ("first batch, s", "first_batch", 1, ".2f"),
-    ("in later epochs, ms", "later_first_batch", 1e3, ".1f"),
-    ("epochs a round", "epochs", 1, ".1f"),
-]
-_ONLY_WITH = {"waiting": "step_seconds", "read_before_mb": "cold", "read_mb": "cold"}
-
-
-def markdown(results: dict[str, Any]) -> str:
-    host, scenarios = results["machine"], results["scenarios"]
-    versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
-    parts = [
-        "# Benchmark results",
-        f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB, {host['system']}. "
-        f"{versions}.",
-        "## Targets",
-        targets_table(results["targets"]),
-    ]
-    for name, scenario in scenarios.items():
-        parts += _duplicates(scenario) if name == "duplicates" else _scenario(scenario)
-        parts.append(f"`{scenario['command']}`, {scenario['date']}, {scenario['took']:.0f} s.")
-    searches = [
-        (name, entry["title"], _settings(one["settings"]), f"{one['rate']:,.0f}", "chosen" * chosen)
-        for name, scenario in scenarios.items()
-        for entry in scenario.get("contenders", {}).values()
-        for one in entry["search"]
-        for chosen in [one["settings"] == entry["settings"]]
-    ]
-    headings = ["scenario", "contender", "settings", "slices/s", ""]
-    return "\n\n".join([*parts, "## The search for settings", _table(headings, searches)]) + "\n"
+Entry = dict[str, Any]
+HEADLINE = ("loading", "augmentation", "patches")
+KINDS = ("compressed", "uncompressed")
+# How each figure is worded, and the groups whose tables in the manual show it.
+_NOTES = {
+    "waiting": ("waits {:.1%}", "training"),
+    "first_batch": ("first batch {:.2f} s", "training"),
+    "fetched": ("fetches {:.2f}x", "training"),
+    "loads": ("{:.0f} loads", "read-once"),
+    "patients": ("{:.1f} patients a batch", "mixing"),
+    "worker_mb": ("worker {:.0f} MB", "growth"),
+    "batch_cpu_us": ("{:.0f} µs a batch", ""),
+    "peak_mb": ("peak {:.0f} MB", "conversion"),
+    "disk_mb": ("disk {:.0f} MB", "conversion"),
+}
 
 
-def targets_table(targets: list[dict[str, Any]]) -> str:
+def ratios(ours: Entry, other: Entry) -> list[float]:
+    """How many times as fast the first was, in each round."""
+    return [speed(a) / speed(b) for a, b in zip(ours["rounds"], other["rounds"], strict=True)]
+
+
+def fastest(scenario: Entry, kind: str) -> Entry | None:
+    peers = [entry for entry in _measured(scenario).values() if entry["kind"] == kind]
+    return max(peers, key=lambda entry: median(map(speed, entry["rounds"])), default=None)
+
+
+def details(scenario: Entry) -> str:
+    """All that was measured in one scenario."""
+    entries = _measured(scenario)
+    ours = [name for name in ("lz4", "delta") if name in entries] or list(entries)[:1]
     rows = [
-        (one["title"], _measured(one), one["target"], one["verdict"], one["note"])
-        for one in targets
+        [
+            entry["title"],
+            _value(entry, spread=True),
+            *(_ratio(entries[name], entry) for name in ours),
+            _notes(entry),
+            ", ".join(f"{name} {value}" for name, value in entry["settings"].items()),
+        ]
+        for entry in entries.values()
     ]
-    return _table(["work: rival", "measured", "target", "", ""], rows)
+    heads = ["", "median (range)", *(f"{name} is" for name in ours), "also", "settings"]
+    return "\n".join([_table(heads, rows) if rows else "", *_excuses(scenario)])
 
 
-def _measured(target: dict[str, Any]) -> str:
-    return "" if target["value"] is None else f"{target['value']:.3g}{target['unit']}"
+def fill(page: Path, results: Entry) -> None:
+    """Rewrite what stands between each `<!-- bench:NAME -->` and the next `<!-- /bench -->`."""
+
+    if failed := [
+        name
+        for name, scenario in results["scenarios"].items()
+        if any("failed" in entry for entry in scenario["contenders"].values())
+    ]:
+        raise SystemExit(f"A contender failed in {' '.join(failed)}. Run that again first.")
+
+    def block(match: re.Match[str]) -> str:
+        text = _BLOCKS[match[1]](results) or "Not measured."
+        return f"<!-- bench:{match[1]} -->\n{text}\n<!-- /bench -->"
+
+    pattern = r"<!-- bench:(\S+) -->.*?<!-- /bench -->"
+    page.write_text(re.sub(pattern, block, page.read_text(), flags=re.DOTALL))
 
 
-def _scenario(scenario: dict[str, Any]) -> list[str]:
-    entries = sorted(scenario["contenders"].values(), key=middle, reverse=True)
-    work = scenario["workload"]
-    columns = [
-        column
-        for column in _COLUMNS
-        if any(_figure(entry, column[1]) is not None for entry in entries)
-        and (column[1] not in _ONLY_WITH or work[_ONLY_WITH[column[1]]])
-    ]
+def plot(results: Entry, path: Path) -> None:
+    """The headline table as bars, with the rounds' range as whiskers."""
+    from matplotlib.figure import Figure
+
+    scenarios = _groups(results, *HEADLINE)
+    figure = Figure((10, 1.2 + 0.5 * len(scenarios)), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, kind in zip(panels, KINDS, strict=True):
+        for name, shift, colour in (("lz4", -0.19, "#0072b2"), ("delta", 0.19, "#e69f00")):
+            for row, scenario in enumerate(scenarios):
+                ours, peer = _measured(scenario).get(name), fastest(scenario, kind)
+                if ours and peer:
+                    found = ratios(ours, peer)
+                    middle, y = median(found), row + shift
+                    axes.barh(y, middle, 0.36, color=colour, label=name)
+                    axes.plot([min(found), max(found)], [y, y], color="0.2", linewidth=0.8)
+                    axes.annotate(f" {middle:.2g}x", (max(found), y), va="center", fontsize=9)
+        axes.axvline(1, color="0.4", linewidth=0.8, linestyle="--")
+        axes.set_title(f"over the fastest peer on {kind} data", fontsize=11)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.12)
+    panels[0].set_yticks(range(len(scenarios)), [one["title"] for one in scenarios])
+    panels[0].invert_yaxis()
+    handles, labels = panels[0].get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    panels[1].legend(legend.values(), legend, title="asyncslice store", frameon=False)
+    figure.supxlabel(f"times as fast, on {results['machine']['cores']} cores", fontsize=10)
+    figure.savefig(path, dpi=120)
+
+
+def _machine(results: Entry) -> str:
+    host = results["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
+    return f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB, Linux, {versions}."
+
+
+def _headline(results: Entry) -> str:
     rows = []
-    for entry in entries:
-        rates = [one["rate"] for one in entry["rounds"]]
-        row = [entry["title"], f"{median(rates):,.0f}", f"{min(rates):,.0f} to {max(rates):,.0f}"]
-        for _, name, scale, style in columns:
-            value = _figure(entry, name)
-            row.append("" if value is None else format(scale * value, style))
-        rows.append([*row, _settings(entry["settings"])])
-    headings = ["contender", "slices/s", "range", *(column[0] for column in columns), "settings"]
-    cohorts = "; ".join(sorted({entry["cohort"] for entry in entries}))
-    summary = (
-        f"{cohorts}. Batch {work['batch_size']}, {'shuffled' if work['shuffle'] else 'in order'}, "
-        f"{'cold' if work['cold'] else 'warm'} cache. Medians of {len(rates)} rounds."
-    )
-    return [f"## {scenario['title']}", summary, _table(headings, rows)]
+    for scenario in _groups(results, *HEADLINE):
+        entries, row = _measured(scenario), [scenario["title"]]
+        for peer in (fastest(scenario, kind) for kind in KINDS):
+            row += [_ratio(entries.get(name), peer) for name in ("lz4", "delta")]
+        rows.append(row)
+    heads = [f"{name} / {kind}" for kind in KINDS for name in ("lz4", "delta")]
+    return _table(["", *heads], rows)
 
 
-def _figure(entry: dict[str, Any], name: str) -> float | None:
-    values = [one[name] for one in [entry, *entry["rounds"]] if name in one]
-    return median(values) if values else None
+def _matrix(group: str) -> Callable[[Entry], str]:
+    """A column for each scenario, and a row for each contender."""
+
+    def block(results: Entry) -> str:
+        scenarios = _groups(results, group)
+        columns = [{e["title"]: e for e in _measured(one).values()} for one in scenarios]
+        firsts = [next(iter(column.values()), None) for column in columns]
+        rows = [
+            [title, *(_cell(first, c.get(title)) for first, c in zip(firsts, columns, strict=True))]
+            for title in dict.fromkeys(title for column in columns for title in column)
+        ]
+        return _table(["", *(one["title"] for one in scenarios)], rows)
+
+    return block
 
 
-def _duplicates(experiment: dict[str, Any]) -> list[str]:
-    sides, rows = ("asyncslice", "DataLoader"), []
-    for cell in experiment["cells"]:
-        times = [[1e3 * one for one in cell[side]["epoch_seconds"]] for side in sides]
-        rows.append(
-            [cell["workers"], cell["batch_size"], *(cell[side]["loads"] for side in sides)]
-            + [f"{median(one):.0f} ({min(one):.0f} to {max(one):.0f})" for one in times]
-            + [f"{speed_up(cell):.2f}x"]
-        )
-    figures = [f"{side}, {what}" for what in ("loads", "ms") for side in sides]
-    summary = (
-        f"{experiment['patients']} patients of {experiment['slices']} slices, in order. A load "
-        f"sleeps for {1e3 * experiment['load_seconds']:.0f} ms. Figures are per epoch."
-    )
-    return ["## Duplicate reads", summary, _table(["workers", "batch", *figures, "ratio"], rows)]
+def _listing(group: str) -> Callable[[Entry], str]:
+    def block(results: Entry) -> str:
+        rows = []
+        for scenario in _groups(results, group):
+            entries = list(_measured(scenario).values())
+            for entry in entries:
+                first = entry is entries[0]
+                title, ratio = (scenario["title"], "") if first else ("", _ratio(entries[0], entry))
+                rows.append([title, entry["title"], _value(entry), ratio, _notes(entry, group)])
+        return _table(["", "", "median", "time / first row's", ""], rows)
+
+    return block
 
 
-def _settings(settings: dict[str, Any]) -> str:
+def _costs(results: Entry) -> str:
+    rows = []
+    for scenario in _groups(results, *HEADLINE):
+        if ours := _measured(scenario).get("lz4"):
+            cost = median(one["batch_cpu_us"] for one in ours["rounds"])
+            memory = max(one["worker_mb"] for one in ours["rounds"])
+            limit = float(f"{scenario['batch'] / cost * 1e6:.2g}")
+            rows.append([scenario["title"], f"{memory:.0f}", f"{cost:.0f}", f"{limit:,.0f}"])
+    return _table(["", "worker, MB", "µs a batch", "estimated limit, samples/s"], rows)
+
+
+def _sizes(results: Entry) -> str:
+    entries = _measured(results["scenarios"].get("stored", {"contenders": {}}))
+    names = {"lz4": "lz4", "delta": "delta", "blosc2": "Blosc2", "npy": "uncompressed"}
+    sizes = [f"{names[n]} {entries[n]['disk_mb']:.0f} MB" for n in names if n in entries]
+    return sizes and f"On disk: {', '.join(sizes)}."
+
+
+def _groups(results: Entry, *groups: str) -> list[Entry]:
+    done = results["scenarios"]
+    return [done[name] for name, one in SCENARIOS.items() if one.group in groups and name in done]
+
+
+def _measured(scenario: Entry) -> dict[str, Entry]:
+    return {name: entry for name, entry in scenario["contenders"].items() if "rounds" in entry}
+
+
+def _excuses(scenario: Entry) -> list[str]:
+    return [
+        f"{entry['title']}: {outcome}: {entry[outcome]}"
+        for entry in scenario["contenders"].values()
+        for outcome in ("skipped", "failed")
+        if outcome in entry
+    ]
+
+
+def _value(entry: Entry, spread: bool = False) -> str:
+    for key, style, unit in (("rate", ",.0f", "/s"), ("seconds", ".3g", " s")):
+        if key in entry["rounds"][0]:
+            values = [one[key] for one in entry["rounds"]]
+            extent = f" ({min(values):{style}}-{max(values):{style}})" if spread else ""
+            return f"{median(values):{style}}{unit}{extent}"
+    return ""
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 2 else f"{ratio:.1f}"
+
+
+def _ratio(ours: Entry | None, other: Entry | None) -> str:
+    if not (ours and other and _value(ours)) or ours is other:
+        return ""
+    found = ratios(ours, other)
+    return f"{_times(median(found))}x ({_times(min(found))}-{_times(max(found))})"
+
+
+def _cell(first: Entry, entry: Entry | None) -> str:
+    if not entry:
+        return ""
+    rate = _value(entry).removesuffix("/s")
+    if entry["kind"] == "ours":
+        return f"**{rate}**"
+    return f"{rate} ({_times(median(ratios(first, entry)))}x)"
+
+
+def _notes(entry: Entry, group: str | None = None) -> str:
+    rounds = [
+        {"disk_mb": entry["disk_mb"]} | one if "disk_mb" in entry else one
+        for one in entry["rounds"]
+    ]
     return ", ".join(
-        f"{name}={'default' if value is None else value}" for name, value in settings.items()
+        wording.format(median(one[key] for one in rounds))
+        for key, (wording, shown_in) in _NOTES.items()
+        if key in rounds[0] and group in (None, shown_in)
     )
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+def _table(heads: list[str], rows: list[list[str]]) -> str:
+    lines = [heads, ["---"] * len(heads), *rows] if rows else []
+    return "\n".join(f"|{'|'.join(line)}|" for line in lines)
+
+
+_BLOCKS: dict[str, Callable[[Entry], str]] = {
+    "machine": _machine,
+    "headline": _headline,
+    "costs": _costs,
+    "sizes": _sizes,
+    **{group: _matrix(group) for group in HEADLINE},
+    **{group: _listing(group) for group in ("training", "growth", "conversion", "read-once")},
+}

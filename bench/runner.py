@@ -1,117 +1,200 @@
-"""One scenario: search each peer's settings, check its values, then take turns."""
+"""Runs a scenario: tunes each peer, then lets the contenders take turns."""
 
-import hashlib
+import gc
 import json
-import math
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+import multiprocessing
+import os
+import signal
+import statistics
+import traceback
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from bench import equality, machine, measure
-from bench.contenders import CONTENDERS, CORES
-from bench.job import Cohort, Job, calibrated_transform
-from bench.measure import Durations
-from bench.scenarios import Scenario
-from bench.trial import run_trial
+from bench.check import Mismatch
+from bench.cohorts import open_cohort
+from bench.job import CORES, Contender, Figures, Job, Scenario, Skip
+
+_PATIENCE_SECONDS = 300
+_context = multiprocessing.get_context("forkserver")
+
+
+class Failure(Exception):
+    """A contender raised, died, hung or failed its check."""
+
+
+def preload(contenders: Iterable[Contender]) -> None:
+    """Trials fork from a server that has imported the slow modules, so each is imported once."""
+    slow = ("monai", "torchio", "albumentations", "batchgeneratorsv2", "grain", "nibabel")
+    needs = {name for one in contenders for name in one.needs if name.startswith(slow)}
+    _context.set_forkserver_preload(["torch", "bench.scenarios", *sorted(needs)])
+
+
+class Trial:
+    """A contender in a process group of its own, which is stopped between its rounds.
+
+    So it takes no CPU time from the others, and loads nothing ahead while they are timed.
+    """
+
+    def __init__(self, scenario: Scenario, contender: Contender, job: Job) -> None:
+        self.arguments, self.process = (scenario.measure, contender, job), None
+
+    def round(self) -> Figures:
+        if not self.process:
+            self.pipe, theirs = _context.Pipe()
+            self.process = _context.Process(target=_serve, args=(theirs, *self.arguments))
+            self.process.start()
+            theirs.close()
+        self._signal(signal.SIGCONT)
+        try:
+            self.pipe.send(True)
+            if not self.pipe.poll(_PATIENCE_SECONDS):
+                raise Failure(f"A round took over {_PATIENCE_SECONDS} seconds.")
+            answer = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise Failure("Its process died.") from None
+        if isinstance(answer, Exception):
+            raise answer
+        if answer is None:  # Its measure gives one round to a process.
+            self.close()
+            return self.round()
+        self._signal(signal.SIGSTOP)
+        return answer
+
+    def close(self) -> None:
+        if self.process:
+            with self.pipe, suppress(ConnectionError):
+                self.pipe.send(False)
+            self._signal(signal.SIGCONT)
+            self.process.join(3)
+            self._signal(signal.SIGTERM)  # Resource trackers outlast this, and clean up.
+            self.process.kill()
+            self.process.join()
+            self.process = None
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+
+def _serve(pipe: Connection, measure: Any, contender: Contender, job: Job) -> None:
+    os.setpgid(0, 0)
+    gc.freeze()  # Or the collector would walk the server's modules, and copy their pages.
+    multiprocessing.set_start_method("fork", force=True)  # DataLoader's quickest.
+    warnings.filterwarnings("ignore", module="torch|monai|grain")
+    try:
+        for module in contender.needs:
+            import_module(module)
+        rounds = measure(contender, job)
+        while pipe.recv():
+            pipe.send(next(rounds, None))
+    except Skip as reason:
+        pipe.send(reason)
+    except Mismatch as error:
+        pipe.send(Failure(f"It fails the check. {error}"))
+    except Exception:
+        pipe.send(Failure(traceback.format_exc()))
+
+
+def speed(figures: Figures) -> float:
+    return figures["rate"] if "rate" in figures else 1 / figures["seconds"]
 
 
 @dataclass(frozen=True)
-class Effort:
+class Runner:
+    data: Path
     rounds: int
-    seconds: float  # The least that a round times.
-    search_again: bool
-    memory: bool
+    seconds: float
+
+    def run(self, scenario: Scenario) -> dict[str, Any]:
+        """Each contender's settings and rounds, or why it has none."""
+        entries, jobs = {}, {}
+        for name, contender in scenario.contenders.items():
+            entry = entries[name] = {"title": contender.title, "kind": contender.kind}
+            try:
+                job = jobs[name] = self.tuned(scenario, contender)
+            except (Skip, Failure) as error:
+                entry |= _excuse(error)
+                continue
+            entry["settings"] = job.settings
+            if "form" in job.settings:
+                files = job.cohort.files(job.settings["form"])
+                entry["disk_mb"] = sum(path.stat().st_size for path in files) / 1e6
+        trials = [(scenario.contenders[name], job) for name, job in jobs.items()]
+        rounds = min(self.rounds, scenario.rounds or self.rounds)
+        for name, outcome in zip(jobs, _take_turns(scenario, trials, rounds), strict=True):
+            entries[name] |= _excuse(outcome) if isinstance(outcome, Exception) else outcome
+        return {"title": scenario.title, "batch": scenario.work.batch, "contenders": entries}
+
+    def candidates(self, scenario: Scenario, contender: Contender) -> list[Job]:
+        """A job for each combination of settings, with its copy of the cohort written."""
+        if missing := [name for name in contender.needs if not find_spec(name.partition(".")[0])]:
+            raise Skip(f"{missing[0]} is not installed")
+        jobs = []
+        for values in product(*contender.choices.values()):
+            settings = dict(zip(contender.choices, values, strict=True))
+            cohort = open_cohort(self.data, settings.get("cohort", scenario.work.cohort))
+            if "form" in settings:
+                cohort.prepare(settings["form"])
+            jobs.append(Job(scenario.work, cohort, settings, self.seconds * scenario.length))
+        return jobs
+
+    def tuned(self, scenario: Scenario, contender: Contender) -> Job:
+        """The quickest candidate. Its speed is remembered until the work or the choices change."""
+        jobs, path = self.candidates(scenario, contender), self.data / "tuning.json"
+        if len(jobs) == 1:
+            return jobs[0]
+        known = json.loads(path.read_text()) if path.exists() else {}
+        key = repr((contender.title, scenario.work, contender.choices, CORES))
+        if key not in known:
+            trials = [(contender, replace(job, seconds=job.seconds / 3)) for job in jobs]
+            outcomes = _take_turns(scenario, trials, min(self.rounds, 3))
+            for outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    raise outcome
+            known[key] = [statistics.median(map(speed, one["rounds"])) for one in outcomes]
+            path.write_text(json.dumps(known, indent=1))
+            for job, rate in zip(jobs, known[key], strict=True):
+                print(f"Tuning {contender.title}: {rate:,.0f} with {job.settings}", flush=True)
+        return jobs[known[key].index(max(known[key]))]
 
 
-def run_scenario(scenario: Scenario, cohorts: dict[str, Cohort], effort: Effort) -> dict[str, Any]:
-    work = scenario.workload
-    transform = calibrated_transform(work.transform_seconds) if work.transform_seconds else None
-    jobs, entries = {}, {}
-    for name in scenario.contenders:
-        contender = CONTENDERS[name]
-        job = Job(cohorts[contender.cohort or scenario.cohort], work, transform=transform)
-        search = _remembered_search(name, job, effort)
-        job = jobs[name] = replace(job, settings=search["best"])
-        files = job.cohort.files(job.settings["format"])
-        entries[name] = {
-            "title": contender.title,
-            "kind": contender.kind,
-            "cohort": _describe(job.cohort),
-            "settings": job.settings,
-            "search": search["tried"],
-            "slices_checked": equality.check(name, job),
-            "disk_mb": sum(path.stat().st_size for path in files) / 1e6,
-            "rounds": [],
-        }
-    names = list(jobs)
-    for number in range(effort.rounds):
-        first = number % len(names)  # Nobody always goes first.
-        for name in names[first:] + names[:first]:
-            task = partial(measure.timing, _durations(name, effort.seconds))
-            entries[name]["rounds"].append(result := run_trial(name, jobs[name], task))
-            print(f"  round {number + 1}  {name:18}{result['rate']:9,.0f} slices/s", flush=True)
-    for name, job in jobs.items():
-        if effort.memory:
-            task = partial(measure.exercise, Durations(0, effort.seconds / 2, 3 * effort.seconds))
-            entries[name] |= run_trial(name, job, task, watch_memory=True)
-        if scenario.counts_loads:
-            quiet = max(one["first_batch"] for one in entries[name]["rounds"])
-            entries[name] |= run_trial(name, job, partial(measure.loads_per_epoch, quiet))
-    workload = asdict(work) | {"transform_steps": transform.args[0] if transform else 0}
-    return {"title": scenario.title, "workload": workload, "contenders": entries}
+def _take_turns(scenario: Scenario, entrants: list[tuple[Contender, Job]], rounds: int) -> list:
+    """For each entrant its rounds, or the exception that ended them."""
+    outcomes: list[Any] = [{"rounds": []} for _ in entrants]
+    trials = [Trial(scenario, *entrant) for entrant in entrants]
+    for cohort, form in {(job.cohort, job.settings.get("form")) for _, job in entrants}:
+        if form and not scenario.work.cold:
+            _warm(cohort.files(form))
+    with ExitStack() as stack:
+        for trial in trials:
+            stack.callback(trial.close)
+        for number in range(rounds):
+            for index in range(len(trials))[:: -1 if number % 2 else 1]:  # So a drift favours none.
+                if not isinstance(outcomes[index], Exception):
+                    try:
+                        outcomes[index]["rounds"].append(trials[index].round())
+                    except (Skip, Failure) as error:
+                        outcomes[index] = error
+                    if isinstance(outcomes[index], Exception) or scenario.work.cold:
+                        trials[index].close()  # Pages that it maps could not be evicted.
+    return outcomes
 
 
-def _durations(name: str, seconds: float, patience: float = 3) -> Durations:
-    contender = CONTENDERS[name]
-    most = math.inf if contender.bursts else patience * seconds
-    return Durations(max(seconds / 2, contender.warm_up), seconds, most)
+def _warm(files: list[Path]) -> None:
+    buffer = bytearray(1 << 20)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
-def _remembered_search(name: str, job: Job, effort: Effort) -> dict[str, Any]:
-    """A search holds for as long as the machine, the versions, the work and the choices do."""
-    choices = dict(CONTENDERS[name].choices)
-    if job.workload.cold and "workers" in choices:  # Workers that wait for the disk use no core.
-        choices["workers"] += (4 * CORES,)
-    key = repr((machine.describe(), job.workload, choices, effort.seconds))
-    digest = hashlib.sha256(key.encode()).hexdigest()[:12]
-    path = job.cohort.folder / "searches" / f"{name}-{digest}.json"
-    if effort.search_again or not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(_search(name, job, choices, effort.seconds)))
-    return json.loads(path.read_text())
-
-
-def _search(name: str, job: Job, choices: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """Vary one setting at a time, and keep whatever is quicker."""
-    best = {setting: values[0] for setting, values in choices.items()}
-    changes = [{setting: value} for setting, values in choices.items() for value in values]
-    # A cold cache grows warmer as the epoch goes on, so those trials are not cut short.
-    durations = _durations(name, seconds) if job.workload.cold else _durations(name, seconds / 2, 2)
-    tried: list[dict[str, Any]] = []
-
-    def sweep(changes: list[dict[str, Any]]) -> None:
-        for change in changes:
-            settings = best | change
-            if all(one["settings"] != settings for one in tried):
-                task = partial(measure.timing, durations)
-                rate = run_trial(name, replace(job, settings=settings), task)["rate"]
-                print(f"  search   {name:18}{rate:9,.0f} slices/s  {settings}", flush=True)
-                tried.append({"settings": settings, "rate": rate})
-                best.update(max(tried, key=lambda one: one["rate"])["settings"])
-
-    if len(changes) > len(choices):
-        sweep(changes)
-    if "workers" in choices:  # Threads pay without workers and not with them, so each can mislead.
-        workers = best["workers"]
-        sweep([{"workers": 0}, {"workers": CORES}])
-        if best["workers"] != workers:
-            sweep(changes)
-    return {"best": best, "tried": tried}
-
-
-def _describe(cohort: Cohort) -> str:
-    dtypes = ", ".join(f"{name} {dtype}" for name, dtype in cohort.dtypes.items())
-    return (
-        f"{cohort.name}: {len(cohort.depths)} patients, {sum(cohort.depths.values()):,} slices of "
-        f"{cohort.shape[0]} x {cohort.shape[1]}, {dtypes}"
-    )
+def _excuse(error: Exception) -> dict[str, str]:
+    return {"skipped" if isinstance(error, Skip) else "failed": str(error)}

@@ -1,44 +1,112 @@
-"""The benchmark's command, on a tiny cohort."""
+"""The benchmark: its command on a tiny scan, its checks, and its tables."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import ROOT, save_scan
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+if sys.platform != "linux":
+    pytest.skip("the benchmark needs Linux", allow_module_level=True)
+pytest.importorskip("cv2")
+sys.path.append(str(ROOT))
+
+from bench import check, cohorts, pipelines, report
+from bench.job import Job, Work
+from bench.scenarios import ROTATED, SCENARIOS
+
+WITHOUT_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def run_bench(scans, work, out):
-    command = [sys.executable, "-m", "bench", scans, "--work", work, "--out", out]
-    command += ["--scenarios", "uncompressed", "--peers", "copy", "--rounds", "1"]
-    command += ["--seconds", "0.02"]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+@pytest.fixture
+def data(tmp_path):
+    """A data folder for a noisy scan with two organs, which lie off its centre."""
+    label = np.zeros((48, 48, 3), np.uint8)
+    label[8:22, 12:36], label[26:34, 10:20] = 2, 9
+    noise = np.random.default_rng(0).integers(-40, 40, label.shape)
+    save_scan(tmp_path / "ct.nii", (np.where(label, 150, -100) + noise).astype(np.int16))
+    save_scan(tmp_path / "labels.nii", label)
+    cohorts.keep_scan(tmp_path / "data", tmp_path / "ct.nii", tmp_path / "labels.nii")
+    return tmp_path / "data"
 
 
-def test_it_reports_a_run_and_refuses_a_contender_with_one_wrong_voxel(scans, tmp_path):
+def test_the_command_measures_skips_and_refuses_one_wrong_voxel(data):
     pytest.importorskip("torch")
-    run = run_bench(scans, tmp_path / "work", tmp_path / "right")
-    assert run.returncode == 0, run.stderr
-    results = json.loads((tmp_path / "right/results.json").read_text())
-    entries = results["scenarios"]["uncompressed"]["contenders"]
-    assert list(entries) == ["asyncslice-none", "copy"]
-    for entry in entries.values():
-        assert entry["slices_checked"] == 7 + 9 + 6  # All of the first, middle and last patient.
-        assert 0 < entry["loader_pss_mb"] < entry["pss_mb"]
-        assert entry["title"] in (tmp_path / "right/results.md").read_text()
-    ours, theirs = (entry["rounds"][0]["rate"] for entry in entries.values())
-    measured = [target["value"] for target in results["targets"] if target["value"] is not None]
-    assert measured == [pytest.approx(ours / theirs)]
+    cohort = cohorts.open_cohort(data, "ct512")
+    cohort.prepare("nii")
+    patient, z = divmod(int(Job(Work(), cohort, {}, 0).order()[20]), cohort.depth)
+    labels = np.memmap(cohort.path("nii", "label", patient), np.uint8, "r+", 352)
+    labels[z * 48 * 48 + 5] += 1
+    labels.flush()
 
-    path = max((tmp_path / "work").glob("*/npy/labels/*.npy"))
-    labels = np.load(path)
-    labels[2, 3, 4] += 1
-    np.save(path, labels)
-    run = run_bench(scans, tmp_path / "work", tmp_path / "wrong")
-    assert run.returncode == 1
-    assert "copy fails the equality check" in run.stderr
-    assert f"slice 2 of {path.stem} differs" in run.stderr
-    assert not (tmp_path / "wrong").exists()
+    command = [sys.executable, "-m", "bench", "stored", "gpu", "--only", "lz4", "npy", "nii"]
+    command += ["--data", data, "--rounds", "2", "--seconds", "0.02"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=WITHOUT_GPU)
+    assert (run.returncode, run.stderr) == (1, "A contender failed in: stored\n")
+    results = json.loads((data / "results.json").read_text())["scenarios"]
+    ours, npy, nii = results["stored"]["contenders"].values()
+    assert len(ours["rounds"]) == len(npy["rounds"]) == 2
+    assert all(one["worker_mb"] > 0 and one["batch_cpu_us"] > 0 for one in ours["rounds"])
+    assert f"Slice {z} of p{patient:03} differs" in nii["failed"]
+    assert "no CUDA device" in results["gpu"]["contenders"]["lz4"]["skipped"]
+    (tuning,) = json.loads((data / "tuning.json").read_text()).values()
+    engines = SCENARIOS["stored"].contenders["npy"].choices["engine"]
+    assert tuple(npy["settings"]["engine"]) == engines[np.argmax(tuning)]
+
+
+def blurred(label):
+    return ((label.astype(int) + np.roll(label, 1, -1)) // 2).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "spoil", "complaint"),
+    [
+        (pipelines.opencv, np.asarray, None),
+        (pipelines.plain, np.asarray, "changes 0% of the samples"),
+        (pipelines.opencv, np.flip, "off their classes' mean"),
+        (pipelines.opencv, blurred, "gained a class"),
+        (pipelines.opencv, np.int16, "'int16'"),
+    ],
+)
+def test_augmenting_peers_must_do_the_work(data, pipeline, spoil, complaint):
+    work = replace(ROTATED, size=(40, 40))
+    job = Job(work, cohorts.open_cohort(data, "pair"), {"form": "npy"}, 0)
+    job.cohort.prepare("npy")
+    pairs = list(pipeline(job)([(1, z) for z in range(check.SAMPLES)]))
+    images, labels = (np.stack(field)[:, np.newaxis] for field in zip(*pairs, strict=True))
+    with pytest.raises(check.Mismatch, match=complaint) if complaint else nullcontext():
+        check.check(job, iter([{"image": images, "label": spoil(labels)}]))
+
+
+def test_the_manual_gets_ratios_of_like_rounds_against_the_fastest_peer(tmp_path):
+    def entry(title, kind, *rates):
+        rounds = [{"rate": rate, "batch_cpu_us": 80, "worker_mb": 30} for rate in rates]
+        return {"title": title, "kind": kind, "rounds": rounds, "disk_mb": 200}
+
+    contenders = {
+        "lz4": entry("ours", "ours", 3000, 8000, 5000),
+        "slow": entry("slow", "compressed", 100, 100, 100),
+        "fast": entry("fast", "compressed", 1000, 2000, 2500),
+        "absent": {"title": "absent", "kind": "uncompressed", "skipped": "not installed"},
+    }
+    results = {
+        "machine": {"cpu": "CPU", "cores": 2, "memory_gb": 8, "versions": {}},
+        "scenarios": {"stored": {"title": "stored", "batch": 16, "contenders": contenders}},
+    }
+    page = tmp_path / "performance.md"
+    page.write_text((ROOT / "docs" / "performance.md").read_text())
+    report.fill(page, results)
+    lines = page.read_text().splitlines()
+    assert "|stored|3.0x (2.0-4.0)||||" in lines
+    assert "|slow|100 (50.0x)|" in lines
+    assert "|stored|30|80|200,000|" in lines
+    assert "Not measured." in lines
+
+    contenders["absent"]["failed"] = "It fails the check."
+    with pytest.raises(SystemExit, match="failed in stored"):
+        report.fill(page, results)

@@ -1,13 +1,10 @@
 """Serve a folder on loopback as a distant bucket would: each request waits first.
 
-    python -m bench.remote_server FOLDER SECONDS
-
-It prints its URL, and ends when its standard input does. `GET /_counts` tells the requests and
-body bytes so far. It shares the cores with what is measured, so it does as little as it can.
+It prints its URL, and ends when its standard input does. `GET /_bytes` tells the body bytes so far.
+It shares the cores with what is measured, so it does as little as it can.
 """
 
 import asyncio
-import json
 import mmap
 import re
 import subprocess
@@ -48,18 +45,18 @@ def answer(root: Path, request: bytes) -> tuple[str, memoryview]:
 
 
 async def serve(root: Path, delay: float) -> None:
-    counts = {"requests": 0, "bytes": 0}
+    served = 0
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        nonlocal served
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while request := await reader.readuntil(b"\r\n\r\n"):
-                if request.startswith(b"GET /_counts "):
-                    head, body = "200 OK", memoryview(json.dumps(counts).encode())
+                if request.startswith(b"GET /_bytes "):
+                    head, body = "200 OK", memoryview(str(served).encode())
                 else:
                     await asyncio.sleep(delay)
                     head, body = answer(root, request)
-                    counts["requests"] += 1
-                    counts["bytes"] += len(body)
+                    served += len(body)
                 writer.write(f"HTTP/1.1 {head}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
                 writer.write(body)
         writer.close()
@@ -84,11 +81,11 @@ def serving(root: Path, delay: float) -> Iterator[str]:
             process.terminate()
 
 
-def counts(url: str) -> dict[str, int]:
+def bytes_served(url: str) -> int:
     connection = HTTPConnection(urlsplit(url).netloc)
-    connection.request("GET", "/_counts")
+    connection.request("GET", "/_bytes")
     with connection.getresponse() as response:
-        result = json.load(response)
+        result = int(response.read())
     connection.close()
     return result
 

@@ -1,0 +1,76 @@
+"""Before any timing: does a contender deliver the same data, or do the same work?"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bench.cohorts import FIELDS
+from bench.job import WINDOW, Batch, Job
+
+SAMPLES = 32
+# The least and the most of the samples that each augmentation changes, by more than a crop or a
+# flip. nnU-Net's recipe changes 79% on average.
+_CHANGED = {None: (0, 0), "affine": (0.9, 1), "nnunet": (0.4, 1)}
+
+
+class Mismatch(Exception):
+    """A contender's times cannot be compared with the others'."""
+
+
+def check(job: Job, batches: Iterator[Batch]) -> None:
+    """Take an epoch's first samples, and hold them against the scan that the cohort came from."""
+    dtypes = {"image": "float32" if job.work.window else "int16", "label": "uint8"}
+    samples = []
+    while len(samples) < min(SAMPLES, job.cohort.patients * job.cohort.depth):
+        batch = next(batches)
+        arrays = {field: np.asarray(_on_cpu(batch[field])) for field in FIELDS}
+        for field, array in arrays.items():
+            found, wanted = (array.shape[1:], array.dtype.name), ((1, *job.size), dtypes[field])
+            if found != wanted:
+                raise Mismatch(f"Its {field} is {found}, not {wanted}.")
+        samples += zip(arrays["image"][:, 0].copy(), arrays["label"][:, 0].copy(), strict=True)
+    if job.work.size or job.work.augment in ("affine", "nnunet"):
+        _same_work(job, samples)
+    else:
+        _same_data(job, samples)
+
+
+def _on_cpu(array):
+    return array.cpu() if hasattr(array, "cpu") else array
+
+
+def _windowed(image: np.ndarray) -> np.ndarray:
+    return np.interp(image, WINDOW, (0, 1))
+
+
+def _same_data(job: Job, samples: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    for number, (image, label) in zip(job.order().tolist(), samples, strict=False):
+        patient, z = divmod(number, job.cohort.depth)
+        right, right_label = (job.cohort.slice(field, patient, z) for field in FIELDS)
+        same = np.allclose(image, _windowed(right) if job.work.window else right, 0, 1e-6)
+        if not (same and np.array_equal(label, right_label)):
+            raise Mismatch(f"Slice {z} of {job.cohort.ids[patient]} differs from the source.")
+
+
+def _same_work(job: Job, samples: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    """Random draws differ between libraries, so this checks what all draws have in common."""
+    low, high = WINDOW
+    real, classes = (job.cohort.real(field) for field in FIELDS)
+    real = real.clip(low, high) - np.int16(low)
+    counts = np.bincount(classes.ravel(), minlength=256)
+    means = np.bincount(classes.ravel(), real.ravel(), 256) / np.maximum(counts, 1) / (high - low)
+    rows = np.tile(real, 2).tobytes()  # Twice over, since a cohort's rows are rotations of these.
+    changed, errors = [], []
+    for image, label in samples:
+        if not counts[label].all():
+            raise Mismatch("Its labels have gained a class, so they were interpolated.")
+        errors.append(image[label > 0] - means[label[label > 0]])
+        lines = image.reshape(-1, image.shape[-1])
+        row = np.rint(lines[lines.std(axis=1).argmax()] * (high - low)).astype(real.dtype)
+        if len(set(row.tolist())) > 8:  # A row of air would be found whatever was done to it.
+            changed.append(row.tobytes() not in rows and row[::-1].tobytes() not in rows)
+    if not abs(error := np.concatenate(errors).mean()) < 0.06:
+        raise Mismatch(f"Labelled voxels are {error:+.2f} off their classes' mean intensities.")
+    least, most = _CHANGED[job.work.augment]
+    if not least <= (share := np.mean(changed)) <= most:
+        raise Mismatch(f"It changes {share:.0%} of the samples, not {least:.0%} to {most:.0%}.")
