@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "engine": BASE | {"compat", "dataset", "order"},
     "writer": BASE | SCANS | {"store", "sources", "dataset", "order"},
     "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
-    "cli": BASE | SCANS | {"store", "conversion", "dataset", "loader"},
+    "cli": BASE | SCANS | {"read", "store", "conversion", "dataset", "loader"},
 }
 
 

@@ -10,7 +10,7 @@ from asyncslice.cli.convert import convert
 from asyncslice.cli.demo import demo
 from asyncslice.cli.info import info
 from asyncslice.cli.preview import preview
-from asyncslice.cli.terminal import FAILED, report
+from asyncslice.cli.terminal import FAILED, Version, report
 from asyncslice.cli.verify import verify
 from asyncslice.errors import AsyncSliceError, UsageError
 
@@ -27,6 +27,10 @@ def convert_main(arguments: Sequence[str] | None = None) -> None:
     _run("asyncslice-convert", [convert], arguments)
 
 
+def _options(version: Version = False) -> None:
+    """The options that stand before a command."""
+
+
 def _run(name: str, commands: list[Callable[..., None]], arguments: Sequence[str] | None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -40,6 +44,8 @@ def _run(name: str, commands: list[Callable[..., None]], arguments: Sequence[str
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
+    if len(commands) > 1:
+        app.callback()(_options)
     for command in commands:
         app.command()(command)
     try:

@@ -10,7 +10,7 @@ import typer
 from rich.filesize import decimal
 
 from asyncslice import conversion
-from asyncslice.cli.terminal import FAILED, counted, echo, report
+from asyncslice.cli.terminal import FAILED, Version, counted, echo, report
 from asyncslice.conversion import ConversionSummary
 from asyncslice.conversion.dask import dask_executor
 from asyncslice.discovery import FieldSource
@@ -115,6 +115,7 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Convert everything anew, with these options.")
     ] = False,
+    version: Version = False,
 ) -> None:
     """Convert scans to a store, or bring a store up to date."""
     try:

@@ -1,11 +1,13 @@
 """Output and arguments that the commands share."""
 
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from asyncslice.errors import UsageError, printable
+from asyncslice.read import kernel_name
 from asyncslice.store.store import Store, locate, open_store
 
 FAILED = 1
@@ -15,6 +17,27 @@ StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's p
 StorageOptions = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=VALUE", help="A setting for a remote store. May be repeated."),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        try:
+            version = metadata.version("asyncslice")
+        except metadata.PackageNotFoundError:
+            version = "from a checkout"
+        echo(f"asyncslice {version} (kernel: {kernel_name()})")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option(
+        "--version",
+        callback=_print_version,
+        is_eager=True,
+        help="Print the version, and the kernel in use: avx2, portable or reference.",
+    ),
 ]
 
 

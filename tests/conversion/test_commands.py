@@ -23,6 +23,7 @@ from PIL import Image
 from asyncslice.cli.montage import class_colour
 from asyncslice.cli.synthetic import CLASS_NAMES, write_cohort
 from asyncslice.conversion import convert
+from asyncslice.read import kernel_name
 from asyncslice.store.shard import ShardReader
 from asyncslice.store.storage import LocalStorage
 
@@ -245,3 +246,10 @@ def test_verify_overlaps_the_reads_of_a_slow_store(tmp_path, monkeypatch, option
     monkeypatch.setattr(ShardReader, "read", read)
     save(tmp_path / "a.nii", noise((6, 5, 4)) + np.int16([0, 1, 0, 1]))
     assert "in 2 of its 4 axial slices" in command("verify", store, "--sources").err
+
+
+@pytest.mark.parametrize("words", [["--version"], ["convert", "--version"]])
+def test_the_version_names_the_kernel(words):
+    result = command(*words)
+    assert result.status == 0
+    assert re.fullmatch(rf"asyncslice \d\S+ \(kernel: {kernel_name()}\)\n", result.out)
