@@ -21,11 +21,39 @@ def number_classes(cohort: Cohort, known: Mapping[str, Mapping[str, str]] = {}) 
         known: The `class_names` of a store that is being updated. These keep their values.
     """
     for name in cohort.labels:
-        cohort = _number_field(cohort, name, known.get(name, {}))
+        fixed = {int(value): text for value, text in known.get(name, {}).items()}
+        is_merged = any(case.fields[name].classes for case in cohort.cases if name in case.fields)
+        cohort = (_renumber_masks if is_merged else _number_segments)(cohort, name, fixed)
     return cohort
 
 
-def _number_field(cohort: Cohort, field: str, known: Mapping[str, str]) -> Cohort:
+def _renumber_masks(cohort: Cohort, field: str, known: dict[int, str]) -> Cohort:
+    """Discovery numbers a mask per class in the order of the names, without regard to a store."""
+    masks = [Segment(name, int(value)) for value, name in cohort.class_names[field].items()]
+    values = _values(masks, known)
+    new = {mask.value: values[mask.name] for mask in masks}
+    classes = {
+        case.id: tuple(new[value] for value in case.fields[field].classes)
+        for case in cohort.cases
+        if field in case.fields
+    }
+    return _with_classes(cohort, field, classes, {value: name for name, value in values.items()})
+
+
+def _with_classes(
+    cohort: Cohort, field: str, classes: dict[str, tuple[int, ...]], names: dict[int, str]
+) -> Cohort:
+    cases = [
+        replace(case, fields={**case.fields, field: replace(case.fields[field], classes=own)})
+        if (own := classes.get(case.id))
+        else case
+        for case in cohort.cases
+    ]
+    named = {field: {str(value): names[value] for value in sorted(names)}} if names else {}
+    return replace(cohort, cases=cases, class_names=cohort.class_names | named)
+
+
+def _number_segments(cohort: Cohort, field: str, known: dict[int, str]) -> Cohort:
     given = {int(value): name for value, name in cohort.class_names.get(field, {}).items()}
     maps: dict[str, Scan] = {}
     segmented: dict[str, list[Segment]] = {}
@@ -37,28 +65,18 @@ def _number_field(cohort: Cohort, field: str, known: Mapping[str, str]) -> Cohor
         elif len(scans) == 1:
             maps[case.id] = scans[0]
     names, warnings = (given, []) if given else _agreed_names(maps)
-    cases = cohort.cases
-    if segmented:
-        segments = [segment for some in segmented.values() for segment in some]
-        values = _values(segments, {int(value): name for value, name in known.items()} | names)
-        warnings += _doubts(segmented, values, [] if names else list(maps))
-        names = names | {value: name for name, value in values.items()}
-        cases = [
-            replace(case, fields={**case.fields, field: replace(case.fields[field], classes=own)})
-            if (own := tuple(values[one.name] for one in segmented.get(case.id, ())))
-            else case
-            for case in cases
-        ]
-    class_names = dict(cohort.class_names)
-    if names and names != given:
-        class_names[field] = {str(value): names[value] for value in sorted(names)}
-    return replace(
-        cohort, cases=cases, class_names=class_names, warnings=cohort.warnings + warnings
-    )
+    values = _values([one for some in segmented.values() for one in some], known | names)
+    warnings += _doubts(segmented, values, [] if names else list(maps))
+    classes = {
+        patient: tuple(values[one.name] for one in some) for patient, some in segmented.items()
+    }
+    names = names | {value: name for name, value in values.items()}
+    cohort = _with_classes(cohort, field, classes, names)
+    return replace(cohort, warnings=cohort.warnings + warnings)
 
 
 def _scans(source: FieldSource | None) -> list[Scan]:
-    if source is None or source.classes:
+    if source is None:
         return []
     try:
         return list(open_scans(source))
@@ -107,6 +125,7 @@ def _clashes(pairs: Iterable[tuple[int, str]]) -> list[list[tuple[int, str]]]:
 
 
 def _values(segments: list[Segment], fixed: dict[int, str]) -> dict[str, int]:
+    """The files' own values if nothing contradicts them; else the next free ones, by name."""
     own = {(one.value, one.name) for one in segments}
     if not _clashes(own | fixed.items()):
         return {name: value for value, name in own}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -51,9 +52,10 @@ class CaseInfo:
 def inspect_case(case: Case, options: ReadOptions) -> CaseInfo:
     """Check every header of a patient, and describe the grid and the fields."""
     grid = CaseGrid(case, options)
-    warnings = dict(grid.image.warnings)
-    if not grid.image.placed and options.orient != "keep":
-        warnings["no orientation"] += " --orient keep leaves them as they are."
+    warnings = {}
+    if doubt := grid.image.warnings.get("no orientation"):
+        advice = "" if options.orient == "keep" else " --orient keep leaves them as they are."
+        warnings["no orientation"] = doubt + advice
     for plane in options.planes:
         if message := sliver_warning(grid.geometry, plane, options.planes):
             warnings[f"{plane} slivers"] = message
@@ -63,6 +65,12 @@ def inspect_case(case: Case, options: ReadOptions) -> CaseInfo:
         fields[name] = describe_field(source, files, grid.geometry, case.frame, options)
         for file in files:
             warnings = _file_warnings(file, grid.image, source.is_label) | warnings
+    used = {Path(file) for source in case.fields.values() for file in source.files}
+    for path in set(grid.image.attached) - used:
+        warnings["attached"] = (
+            f"The label map {path} is left out. To read it, list it beside its image in a CSV "
+            "manifest."
+        )
     return CaseInfo(grid.geometry, fields, warnings)
 
 
@@ -121,7 +129,9 @@ def _file_warnings(file: PlacedScan, image: Scan, is_label: bool) -> dict[str, s
     scan = file.scan
     if file.method == "voxel order":
         return {"voxel order": f"{scan.path} is paired with its image by voxel order alone."}
-    warnings = {kind: text for kind, text in scan.warnings.items() if kind != "no orientation"}
+    # The first image speaks for the orientation, and an empty part of a mask is no surprise.
+    expected = {"no orientation", "absent chunks"} if is_label else {"no orientation"}
+    warnings = {kind: text for kind, text in scan.warnings.items() if kind not in expected}
     if file.method == "resampled":
         warnings |= overlap_warnings(scan, image, is_label)
     # Annotation tools leave out the empty parts of a segmentation as a matter of course.

@@ -1,17 +1,19 @@
 """Turning what was saved as a label map into integers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.scan import Scan
 from asyncslice.grid import Array
-from asyncslice.statistics import smallest_label_dtype
+from asyncslice.statistics import smallest_label_dtype, value_counts
 
 _ROUNDING = 0.05
 # A value that was exactly at the limit may lie a little beyond it once saved as float32.
 _SLACK = 1e-5
+# The share of voxels that may fall between channels which were resampled one by one.
+_SEAMS = 0.01
 _INT32 = np.iinfo(np.int32)
 
 
@@ -47,11 +49,38 @@ def integer_labels(voxels: Array, scan: Scan, field: str, nan: float | None) -> 
     return labels, replaced
 
 
-def paint(target: Array, values: Array) -> int:
-    """Merge classes into a slice, where the highest wins; count the voxels that two claim."""
-    overlap = int(np.count_nonzero((target != 0) & (values != 0) & (target != values)))
-    np.maximum(target, values, out=target, casting="unsafe")
-    return overlap
+class Canvas:
+    """Merges masks into label maps, where the highest value wins.
+
+    Attributes:
+        overlap: How many times a class covered a voxel of another.
+    """
+
+    def __init__(self) -> None:
+        self.overlap = 0
+        self._covered: set[int] = set()
+
+    def paint(self, labels: Array, pieces: Iterable[tuple[int, Array]]) -> None:
+        """Merge (y, x) pieces, each with its z, into (z, y, x) labels."""
+        for z, values in pieces:
+            rows = np.flatnonzero(values.any(axis=1))
+            if rows.size:
+                used = slice(rows[0], rows[-1] + 1)
+                old, new = labels[z, used], values[used]
+                shared = (old != 0) & (new != 0) & (old != new)
+                if count := int(np.count_nonzero(shared)):
+                    self.overlap += count
+                    self._covered.update(np.unique(np.minimum(old, new)[shared]).tolist())
+                np.maximum(old, new, out=old, casting="unsafe")
+
+    def hidden(self, labels: Array) -> list[int]:
+        """The classes that others have covered wholly."""
+        hidden = set(self._covered)
+        for pixels in labels:
+            if not hidden:
+                break
+            hidden.difference_update(value_counts(pixels)[0].tolist())
+        return sorted(hidden)
 
 
 def mask_slices(mask: Array, value: int, scan: Scan) -> Iterator[tuple[int, Array]]:
@@ -71,18 +100,21 @@ def mask_slices(mask: Array, value: int, scan: Scan) -> Iterator[tuple[int, Arra
 
 
 def background_channel(voxels: Array) -> int | None:
-    """The channel of a one-hot (c, z, y, x) map that is set exactly where no other is.
+    """The channel of a one-hot (c, z, y, x) map that is set just where no other is.
 
-    Where the channels share the volume out, each fits, and it is the one in the corners.
+    Where the channels share the volume out, that is true of each. The background is then the first
+    channel if that holds any of the volume's corners, or else the one that holds most.
     """
     if len(voxels) == 1:
         return None
-    corners = voxels[np.ix_(range(len(voxels)), [0, -1], [0, -1], [0, -1])]
-    channel = int(np.count_nonzero(corners, axis=(1, 2, 3)).argmax())
-    for pixels in voxels.swapaxes(0, 1):
-        if ((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(axis=0)).any():
-            return None
-    return channel
+    corners = voxels[np.ix_(np.arange(len(voxels)), [0, -1], [0, -1], [0, -1])]
+    held = np.count_nonzero(corners, axis=(1, 2, 3))
+    channel = 0 if held[0] else int(held.argmax())
+    exceptions = sum(
+        np.count_nonzero((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(axis=0))
+        for pixels in voxels.swapaxes(0, 1)
+    )
+    return channel if held[channel] and exceptions <= _SEAMS * voxels[0].size else None
 
 
 def scaled(voxels: Array, scan: Scan) -> Array:

@@ -6,16 +6,17 @@ import numpy as np
 
 from asyncslice.alignment.inspection import describe_field, has_mask_per_class
 from asyncslice.alignment.labels import (
+    Canvas,
     background_channel,
     integer_labels,
     mask_slices,
-    paint,
     scaled,
 )
 from asyncslice.alignment.options import ReadOptions
 from asyncslice.alignment.orientation import reorient
 from asyncslice.alignment.placement import CaseGrid, PlacedScan
 from asyncslice.alignment.resampling import loss_warnings, resample_image, resample_labels
+from asyncslice.checks import listing
 from asyncslice.discovery.cases import Case
 from asyncslice.errors import ConversionError
 from asyncslice.formats.frames import read_frame
@@ -31,7 +32,6 @@ class Volume:
         voxels: (c, z, y, x) on the stored grid. Often a flipped or transposed view.
         geometry: That grid, as the files gave it while they were read.
         replaced: How many voxels were NaN or infinite before the option `nan` replaced them.
-        overlap: How many times a class's mask covered a voxel of another class.
         warnings: By kind, what merging or resampling lost.
     """
 
@@ -40,7 +40,6 @@ class Volume:
     slope: float = 1.0
     intercept: float = 0.0
     replaced: int = 0
-    overlap: int = 0
     warnings: dict[str, str] = field(default_factory=dict)
 
 
@@ -59,7 +58,7 @@ class _FieldLoader:
         self._geometry, self._files = grid.geometry, grid.place_field(name)
         self._info = describe_field(self._source, self._files, grid.geometry, case.frame, options)
         self._shape = (self._info.channels, *grid.geometry.shape[::-1])
-        self._replaced = self._overlap = 0
+        self._replaced = 0
         self._warnings: dict[str, str] = {}
 
     def load(self) -> Volume:
@@ -77,8 +76,9 @@ class _FieldLoader:
                 f"{self._files[0].scan.path} does not fit in memory: loading it takes up to "
                 f"{info.peak_bytes / 2**30:.1f} GiB. Free some memory, or use a larger machine."
             ) from error
-        counts = self._replaced, self._overlap
-        return Volume(voxels, self._geometry, info.slope, info.intercept, *counts, self._warnings)
+        return Volume(
+            voxels, self._geometry, info.slope, info.intercept, self._replaced, self._warnings
+        )
 
     def _read(self, scan: Scan) -> Array:
         if self._frame is None or scan.channels == 1 or scan.is_segmentation:
@@ -123,27 +123,33 @@ class _FieldLoader:
     def _merged_classes(self) -> Array:
         """One label map from binary masks or from segments, which each have a value."""
         voxels, values = np.zeros(self._shape, self._info.dtype), iter(self._source.classes)
+        canvas, names = Canvas(), {}
         for file in self._files:
             scan = file.scan
             if has_mask_per_class(self._source):
                 value = next(values)
-                names = {value: scan.segments[0].name if scan.is_segmentation else scan.path.name}
+                names[value] = scan.segments[0].name if scan.is_segmentation else scan.path.name
                 pieces = mask_slices(self._labels(scan)[0], value, scan)
             else:
                 own = [next(values) for _ in scan.segments]
-                names = {value: one.name for value, one in zip(own, scan.segments, strict=True)}
+                names |= {value: one.name for value, one in zip(own, scan.segments, strict=True)}
                 pieces = scan.read_segments(own)
             if file.method == "resampled":
                 labels = np.zeros((1, *scan.shape[::-1]), voxels.dtype)
-                self._overlap += sum(paint(labels[0, z], pixels) for z, pixels in pieces)
-                target, pieces = voxels, enumerate(self._onto_grid(labels, file, names)[0])
+                canvas.paint(labels[0], pieces)
+                canvas.paint(voxels[0], enumerate(self._onto_grid(labels, file, names)[0]))
             else:
-                target = _in_file_order(voxels, file)
-            self._overlap += sum(paint(target[0, z], pixels) for z, pixels in pieces)
-        if self._overlap:
-            self._warnings["overlap"] = (
-                f"The masks of {self._name!r} overlap in {self._overlap:,} voxels. Each goes to "
+                canvas.paint(_in_file_order(voxels, file)[0], pieces)
+        if canvas.overlap:
+            hidden = [names[value] for value in canvas.hidden(voxels[0])]
+            self._warnings["hidden classes" if hidden else "overlap"] = (
+                f"The masks of {self._name!r} overlap in {canvas.overlap:,} voxels. Each goes to "
                 "the class with the highest value."
+                + (
+                    f" Nothing is left of {listing(hidden)}: give such a mask its own field."
+                    if hidden
+                    else ""
+                )
             )
         return voxels
 

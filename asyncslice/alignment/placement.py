@@ -120,18 +120,12 @@ class CaseGrid:
 
 def open_scans(source: FieldSource) -> Iterator[Scan]:
     """The scans of a field. Those that discovery had to inspect are not inspected again."""
-    return (
-        iter(getattr(source, "scans", ()))
-        if getattr(source, "scans", ())
-        else map(inspect, source.files)
-    )
+    return iter(source.scans) if source.scans else map(inspect, source.files)
 
 
 def field_files(source: FieldSource) -> list[list[Path]]:
     """For each of a field's scans, every file that holds a part of it."""
-    return [scan.files for scan in getattr(source, "scans", ())] or [
-        data_files(file) for file in source.files
-    ]
+    return [scan.files for scan in source.scans] or [data_files(file) for file in source.files]
 
 
 def _stated(scan: Scan) -> Array:

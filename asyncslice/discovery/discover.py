@@ -19,6 +19,7 @@ from asyncslice.discovery.datalist import (
     pair_dataset_key,
 )
 from asyncslice.discovery.description import DESCRIPTION_NAME, borrow_names, read_description
+from asyncslice.discovery.dicom import pair_series
 from asyncslice.discovery.frames import split_frames
 from asyncslice.discovery.layouts.decathlon import pair_listed_cases
 from asyncslice.discovery.layouts.detection import detect_layout
@@ -72,6 +73,10 @@ def discover(
         raise ConversionError(f"The source {problem}{hint}")
     if patterns and not path.is_dir():
         raise UsageError(f"--field patterns apply to a folder, but {path} is a file.")
+    if series and (patterns or not path.is_dir()):
+        raise UsageError(
+            "--series applies to a folder of DICOM files that is read without --field."
+        )
     roles = known_roles or {}
     if path.name.lower() == DESCRIPTION_NAME and _describes_its_folder(path, allow_unlabelled):
         path = path.parent
@@ -81,7 +86,7 @@ def discover(
         keep_roles = bool(roles) and not any(roles.values())
         pairing = _read_folder(path, series, frames == "patients", keep_roles)
     else:
-        pairing = _read_file(path, series)
+        pairing = _read_file(path)
     labels = choose_labels(pairing, parse_labels(label), roles)
     warn_of_copies(pairing)
     if path.is_dir():
@@ -147,13 +152,23 @@ def _read_folder(
     listing = walk(root).whole()
     if listing.scans == [Path()] and not listing.dicom:
         return _read_scan(root)
+    if series or (listing.scans and listing.dicom.keys() >= set(listing.scans)):
+        return _read_series(listing, series)
     pairing = None if listing.scans else pair_listed_cases(root)
     pairing = pairing or detect_layout(listing, by_frame, keep_roles)
     warn_of_left_out(pairing, listing, _TAKE_IN)
     return pairing
 
 
-def _read_file(path: Path, series: FieldPatterns | None) -> Pairing:
+def _read_series(listing: Listing, series: FieldPatterns | None) -> Pairing:
+    root = listing.root
+    pairing = pair_series(root, [root / file for file in listing.dicom_files()], series)
+    pairing.accounted |= {root / folder for folder in listing.dicom}
+    warn_of_left_out(pairing, listing, "They are not DICOM. A CSV manifest can pair any formats.")
+    return pairing
+
+
+def _read_file(path: Path) -> Pairing:
     name = path.name.lower()
     if name.endswith(_TABLES):
         return read_manifest(path)

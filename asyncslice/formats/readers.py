@@ -41,6 +41,15 @@ def data_files(path: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
+def whole_dicom_files(folder: Path) -> list[Path]:
+    """A folder's DICOM files if each is a scan by itself, as a SEG is; none if any is a slice."""
+    try:
+        files: list[Path] = import_reader(_MODULES["dicom"], folder).whole_files(folder)
+    except ConversionError:
+        return []  # `inspect` will report the cause.
+    return files
+
+
 def import_reader(module: str, path: Path) -> ModuleType:
     """A module of this package, or an error that says what to install for reading `path`."""
     try:

@@ -42,6 +42,7 @@ class Scan(ABC):
         segments: The classes that the file names.
         is_segmentation: Whether it is a set of segments, whose values only tell them apart.
         space: Scans in different spaces are not registered. Empty if that is unknown.
+        attached: Label maps that are kept inside it, and are scans of their own.
         warnings: By kind of doubt, a message about this file.
     """
 
@@ -58,6 +59,7 @@ class Scan(ABC):
     segments: tuple[Segment, ...] = ()
     is_segmentation: bool = False
     space: str = ""
+    attached: tuple[Path, ...] = ()
     warnings: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -20,7 +20,8 @@ Compression = Literal["none", "gzip", "bzip2"]
 COPY_AGAIN = "Download or copy it again."
 # What may stand before or after the voxels of a compressed file, all of which has to be unpacked.
 SURPLUS_LIMIT = 64 * 2**20
-DEFLATE_GREATEST_RATIO = 1032
+HEADER_LIMIT = 8 * 2**20
+_DEFLATE_GREATEST_RATIO = 1032
 _STEP = 1 << 20
 _InflateError = cast(type[Exception], isal_zlib.error)
 
@@ -53,10 +54,10 @@ class Stream:
             held = os.fstat(file.fileno()).st_size - self.start
         if self.compression == "none" and offset + size > held:
             raise too_short(self.path, offset + size, f"only {held:,}")
-        if self.compression == "gzip" and offset + size > held * DEFLATE_GREATEST_RATIO:
+        if self.compression == "gzip" and offset + size > held * _DEFLATE_GREATEST_RATIO:
             raise too_short(self.path, offset + size, f"only {held:,} compressed bytes")
         if self.compression != "none" and offset > SURPLUS_LIMIT:
-            raise surplus(self.path, "before")
+            raise _surplus(self.path, "before")
 
     def read(self, offset: int, size: int, *, is_last: bool = True) -> Array:
         """A range of bytes. After the last range comes the checksum, which is then tested."""
@@ -91,7 +92,7 @@ class Stream:
         while block := stream.read(_STEP):
             length += len(block)
             if length > expected + SURPLUS_LIMIT:
-                raise surplus(self.path, "after")
+                raise _surplus(self.path, "after")
         return length
 
     @contextmanager
@@ -103,6 +104,24 @@ class Stream:
             else:
                 with (igzip.open if self.compression == "gzip" else bz2.open)(file, "rb") as stream:
                     yield cast(io.BufferedIOBase, stream)
+
+
+def check_deflated(path: Path, start: int, size: int) -> None:
+    """Refuse a zlib or gzip stream that is damaged, or does not unpack to `size` bytes."""
+    with open_file(path) as file:
+        file.seek(start)
+        inflater = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)
+        length = 0
+        while not inflater.eof:
+            data = inflater.unconsumed_tail or file.read(_STEP)
+            count = len(inflater.decompress(data, _STEP))
+            length += count
+            if not (data or count or inflater.eof):
+                raise EOFError
+            if length > size + SURPLUS_LIMIT:
+                raise _surplus(path, "after")
+    if length < size:
+        raise too_short(path, size, f"only {length:,}")
 
 
 @contextmanager
@@ -138,9 +157,22 @@ def too_short(path: Path, needed: int, held: str) -> ConversionError:
     )
 
 
-def surplus(path: Path, where: str) -> ConversionError:
+def _surplus(path: Path, where: str) -> ConversionError:
     """The error for a compressed file that passes `SURPLUS_LIMIT`."""
     return ConversionError(
         f"{path} unpacks to more than {SURPLUS_LIMIT // 2**20} MiB {where} its voxels, which is "
         "the limit. Its header is wrong, or other data was added: save the scan anew."
+    )
+
+
+def cut_in_header(path: Path) -> ConversionError:
+    """The error for a file that ends before its voxels begin."""
+    return ConversionError(f"{path} is truncated: it ends within its header. {COPY_AGAIN}")
+
+
+def long_header(path: Path) -> ConversionError:
+    """The error for a header of text that passes `HEADER_LIMIT`."""
+    return ConversionError(
+        f"{path} has a header of more than {HEADER_LIMIT // 2**20} MiB, which is the limit. Save "
+        "the scan anew."
     )

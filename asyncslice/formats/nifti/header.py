@@ -9,7 +9,7 @@ from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.impostors import not_a
-from asyncslice.formats.stream import COPY_AGAIN, Stream
+from asyncslice.formats.stream import Stream, cut_in_header
 from asyncslice.grid import Array
 
 _NIFTI1_SIZE, _NIFTI2_SIZE = 348, 540
@@ -30,11 +30,8 @@ def read_header_bytes(stream: Stream) -> bytes:
     start = stream.read_start(_NIFTI2_SIZE)
     size = _declared_size(start)
     if size and len(start) < size:
-        raise ConversionError(
-            f"{stream.path} is truncated: it ends within its header, after {len(start)} bytes. "
-            f"{COPY_AGAIN}"
-        )
-    if size and is_header(start[:size]):
+        raise cut_in_header(stream.path)
+    if size and _magic(start[:size]) in _CLASSES:
         return start[:size]
     if size == _NIFTI1_SIZE:
         raise ConversionError(
@@ -44,9 +41,12 @@ def read_header_bytes(stream: Stream) -> bytes:
     raise not_a("a NIfTI", stream.path, start)
 
 
-def is_header(block: bytes) -> bool:
-    """Whether the bytes are exactly one header."""
-    return _declared_size(block) == len(block) and _magic(block) in _CLASSES
+def split_header(data: bytes) -> tuple[bytes, bytes]:
+    """The header with which some bytes begin, and the extensions that follow it."""
+    size = _declared_size(data)
+    if not size or len(data) < size or _magic(data[:size]) not in _CLASSES:
+        raise ValueError("not a NIfTI header")
+    return data[:size], data[size:]
 
 
 def raw_header(block: bytes) -> Nifti1Header:

@@ -1,0 +1,288 @@
+"""Choosing each patient's series for the fields, and accounting for all others."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from asyncslice.checks import listing
+from asyncslice.discovery.accounting import some
+from asyncslice.discovery.dicom.patients import Patient, group_patients, name_patients
+from asyncslice.discovery.dicom.selectors import Selector, is_like, matching, simplest_text
+from asyncslice.discovery.pairing import Pairing
+from asyncslice.errors import ConversionError, UsageError
+from asyncslice.formats.dicom.series import ANNOTATIONS, Series, find_series
+from asyncslice.formats.scan import Scan
+
+_ONLY_IMAGE = Selector("image", "")
+_ONLY_LABEL = Selector("label", "")
+_NO_LABEL = Selector("label", "none")
+_IDS_NOTE = (
+    "Patient ids are the names of the source's folders, or a hash where patients share a folder. "
+    "No DICOM tag that identifies a person is stored."
+)
+_LISTED_SERIES = 12
+
+
+def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) -> Pairing:
+    """Pair the series in `files` as the selectors say, or else in the only way that there is."""
+    found = find_series(files)
+    chooser = _Chooser(root, found, selectors)
+    people = [
+        patient
+        for patient in group_patients(found)
+        if patient.of_kind("image", "dose", *ANNOTATIONS)
+    ]
+    if not people:
+        what = some([f"{one.path} ({_why_unused(one)})" for one in found]) or "no DICOM file"
+        raise ConversionError(f"{root} holds no DICOM series that is a volume, but {what}.")
+    visits = [
+        (subject, visit)
+        for subject, person in zip(name_patients(root, people), people, strict=True)
+        for visit in chooser.visits(person)
+    ]
+    ids = name_patients(root, [visit for _, visit in visits])
+    counts = Counter(subject for subject, _ in visits)
+    for own, (subject, visit) in zip(ids, visits, strict=True):
+        patient = (
+            subject if counts[subject] == 1 else f"{subject}_{own.removeprefix(subject + '_')}"
+        )
+        chooser.choose(patient, visit)
+        if len(visits) > len(people):
+            chooser.pairing.attributes[patient] = {"subject": subject}
+    if repeated := [subject for subject, count in counts.items() if count > 1]:
+        chooser.pairing.warnings.append(
+            f"One PatientID has the same kind of series in several studies ({some(repeated)}), so "
+            "each study is a patient. To keep a person's studies together, split the dataset with "
+            'group_by="subject".'
+        )
+    return chooser.finish()
+
+
+class _Chooser:
+    def __init__(self, root: Path, found: list[Series], selectors: list[Selector]) -> None:
+        self.pairing = Pairing(root, "DICOM series")
+        self._found = found
+        self._wants_label = _NO_LABEL not in selectors
+        selectors = [selector for selector in selectors if selector != _NO_LABEL]
+        images = [one for one in found if one.kind in ("image", "dose")]
+        annotations = [one for one in found if one.kind in ANNOTATIONS]
+        self._labels = [one for one in selectors if _is_for_labels(one, images, annotations)]
+        self._images = [one for one in selectors if one not in self._labels] or [_ONLY_IMAGE]
+        if both := {one.field for one in self._labels} & {one.field for one in self._images}:
+            raise UsageError(f"--series gives the field {min(both)!r} both images and segments.")
+        if (
+            self._wants_label
+            and not self._labels
+            and all(one.field != "label" for one in self._images)
+        ):
+            self._labels = [_ONLY_LABEL]
+        for selector in self._images:
+            self.pairing.expect(selector.field, "an image series")
+        self._uses: dict[Series, list[str]] = defaultdict(list)
+        self._owners: dict[Series, str] = {}
+        self._failed: set[Series] = set()
+
+    def visits(self, person: Patient) -> list[Patient]:
+        """A person is one patient, unless the same kind of series comes in several studies."""
+        for selector in self._images:
+            found = self._candidates(selector, person)
+            studies = {(one.first.modality, one.first.study) for one in found}
+            if len(studies) > len({modality for modality, _ in studies}):
+                return [one for one in person.studies() if self._candidates(self._images[0], one)]
+        return [person]
+
+    def choose(self, name: str, patient: Patient) -> None:
+        """Give a patient its fields, or a failure."""
+        self._owners |= dict.fromkeys(patient.series, name)
+        try:
+            images = [self._image(selector, patient) for selector in self._images]
+            scans = {series: series.scan() for series in images}
+            fields: dict[str, list[tuple[Series, Scan]]] = defaultdict(list)
+            for selector, series in zip(self._images, images, strict=True):
+                fields[selector.field].append((series, scans[series]))
+            for field in dict.fromkeys(selector.field for selector in self._labels):
+                fields[field] = self._annotations(field, patient, scans)
+        except ConversionError as error:
+            self.pairing.failures[name] = str(error)
+            self._failed.update(patient.series)
+            return
+        for field, parts in fields.items():
+            if parts:
+                self.pairing.add_scans(name, field, [scan for _, scan in parts])
+            for series, scan in parts:
+                self._uses[series].append(field)
+                if scan.is_segmentation:
+                    self.pairing.labels.add(field)
+
+    def finish(self) -> Pairing:
+        """The pairing, in which every series is used, failed or named."""
+        pairing = self.pairing
+        for selector in self._labels:
+            if selector.field in pairing.labels:
+                pairing.expect(selector.field, "a SEG or RTSTRUCT that refers to it")
+            elif selector != _ONLY_LABEL and not pairing.failures:
+                present = [one for one in self._found if one.kind in ANNOTATIONS]
+                raise ConversionError(
+                    f"{selector} matches no SEG or RTSTRUCT of {pairing.root}, which has "
+                    f"{listing(dict.fromkeys(map(_with_segments, present)))}."
+                )
+        if self._images != [_ONLY_IMAGE]:
+            for selector in self._images:
+                pairing.channel_names.setdefault(selector.field, []).append(selector.series)
+        pairing.notes.append(_IDS_NOTE)
+        for series in sorted(self._found, key=lambda one: self._owners.get(one, "")):
+            use = ", ".join(self._uses.get(series, ())) or f"left out, {_why_unused(series)}"
+            use = "refused" if series in self._failed else use
+            where = series.path.relative_to(pairing.root)
+            owner = self._owners.get(series, "-")
+            pairing.listing.append(f"{owner}: {_with_size(series)} in {where} -> {use}")
+        self._account()
+        return pairing
+
+    def _candidates(self, selector: Selector, patient: Patient) -> list[Series]:
+        if selector == _ONLY_IMAGE:
+            return patient.of_kind("image")
+        return matching(selector.series, patient.of_kind("image", "dose"))
+
+    def _image(self, selector: Selector, patient: Patient) -> Series:
+        found = self._candidates(selector, patient)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            annotated = set(patient.drawn_on.values())
+            found.sort(key=lambda series: series not in annotated)
+            raise _several(selector, found, patient.of_kind("image", "dose"))
+        if selector == _ONLY_IMAGE:
+            problem = "It has no image series. Add that, or remove the patient. It has"
+        else:
+            problem = f"{selector} matches none of its image series. It has"
+        raise ConversionError(f"{problem}:{_lines(patient.series)}")
+
+    def _annotations(
+        self, field: str, patient: Patient, images: dict[Series, Scan]
+    ) -> list[tuple[Series, Scan]]:
+        patterns: dict[Series, list[str]] = defaultdict(list)
+        for selector in self._labels:
+            for series in (
+                _find_annotations(selector, patient, list(images))
+                if selector.field == field
+                else ()
+            ):
+                patterns[series].append(selector.segments or "*")
+        parts = []
+        for series, wanted in patterns.items():
+            scan = series.scan()
+            kept = [one for one in scan.segments if any(is_like(text, one.name) for text in wanted)]
+            if kept:
+                image = patient.drawn_on.get(series, next(iter(images)))
+                grid = images.get(image) or image.scan()
+                parts.append((series, replace(scan, segments=tuple(kept)).drawn_on([grid])))
+        return parts
+
+    def _account(self) -> None:
+        pairing = self.pairing
+        unused = [one for one in self._found if one not in self._uses and one not in self._failed]
+        groups = defaultdict(list)
+        for series in unused:
+            groups[_why_unused(series)].append(series)
+        for why, group in groups.items():
+            names = some(
+                [f"{series.path.relative_to(pairing.root)} ({series})" for series in group]
+            )
+            text = f"Left out {len(group)} DICOM series, {why}: {names}."
+            kinds = {series.kind for series in group}
+            if problem := group[0].first.problem if "unknown" in kinds else None:
+                pairing.warnings.append(f"{text} {problem}")
+            elif "unplaced" in kinds:
+                pairing.warnings.append(text)
+            elif kinds & {*ANNOTATIONS} and self._labels == [_ONLY_LABEL]:
+                example = Selector("label", group[0].first.modality, "*")
+                pairing.warnings.append(f"{text} To take such a mask, pass {example}.")
+            else:
+                pairing.notes.append(text)
+        modalities = {one.first.modality for one, uses in self._uses.items() if "image" in uses}
+        if self._images == [_ONLY_IMAGE] and len(modalities) > 1:
+            pairing.warnings.append(
+                f"The field 'image' mixes the modalities {listing(sorted(modalities))}. To take "
+                f"one, pass {Selector('image', min(modalities))} --skip-errors."
+            )
+
+
+def _is_for_labels(selector: Selector, images: list[Series], annotations: list[Series]) -> bool:
+    if selector.needs_annotation:
+        # A label map may also be saved as an ordinary series.
+        is_plain = selector.field == "label" and not (selector.drawn_on or selector.segments)
+        return (
+            not is_plain
+            or not matching(selector.series, images)
+            or bool(matching(selector.series, annotations))
+        )
+    return bool(matching(selector.series, annotations)) and not matching(selector.series, images)
+
+
+def _find_annotations(selector: Selector, patient: Patient, images: list[Series]) -> list[Series]:
+    """Of the matches, those on the earliest of the chosen images that has any."""
+    found = matching(selector.series, patient.of_kind(*ANNOTATIONS))
+    if selector.drawn_on:
+        bases = matching(selector.drawn_on, patient.of_kind("image"))
+        return [series for series in found if patient.drawn_on.get(series) in bases]
+    groups = [[one for one in found if patient.drawn_on.get(one) is image] for image in images]
+    # One that cannot be read may well be the patient's label map.
+    damaged = [one for one in found if one.first.problem and one not in patient.drawn_on]
+    if selector != _ONLY_LABEL:
+        return damaged + next(filter(None, groups), found)
+    found = damaged + next(filter(None, groups), [])
+    if len(found) > 1:
+        raise _several(selector, found, patient.of_kind(*ANNOTATIONS))
+    return found
+
+
+def _several(selector: Selector, found: list[Series], among: list[Series]) -> ConversionError:
+    texts = [text for series in found if (text := simplest_text(series, among))]
+    example = texts and replace(selector, series=texts[0])
+    if not example:
+        remedy = "Nothing tells them apart, so move all but one out of the source"
+    elif selector.series:
+        remedy = f"Make the selector narrower, as in {example.series!r}"
+    else:
+        remedy = f"Choose one, as with {example}"
+    if selector == _ONLY_LABEL:
+        remedy += f", or merge them with {Selector('label', '*')}"
+    what = "SEG and RTSTRUCT files" if selector == _ONLY_LABEL else "image series"
+    start = f"{selector} matches" if selector.series else "It has"
+    return ConversionError(f"{start} {len(found)} {what}. {remedy}:{_lines(found)}")
+
+
+def _lines(found: list[Series]) -> str:
+    lines = [f"{_with_size(series)} in {series.path}" for series in found]
+    if len(lines) > _LISTED_SERIES:
+        lines[_LISTED_SERIES:] = [f"... and {len(lines) - _LISTED_SERIES} more."]
+    return "".join(f"\n    {line}" for line in lines)
+
+
+def _with_size(series: Series) -> str:
+    pixels = series.first.pixels
+    if pixels is None or series.kind in ANNOTATIONS:
+        return str(series)
+    frames = sum(len(one.frames) for one in series.instances)
+    return f"{series}, {pixels.layout[0]} x {pixels.layout[1]} x {frames}"
+
+
+def _with_segments(series: Series) -> str:
+    try:
+        return f"{series}: {', '.join(segment.name for segment in series.scan().segments)}"
+    except ConversionError:
+        return str(series)
+
+
+def _why_unused(series: Series) -> str:
+    reasons = {
+        "scout": "as scouts",
+        "report": "as reports or plans",
+        "unplaced": "as images without a position in the patient",
+        "unknown": "as unreadable",
+        "SEG": "as masks that were not chosen",
+        "RTSTRUCT": "as masks that were not chosen",
+    }
+    return reasons.get(series.kind, "as not chosen")

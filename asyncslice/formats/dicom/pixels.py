@@ -1,0 +1,146 @@
+"""Decoding a file's frames from where its header ends, so that the header is parsed only once."""
+
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.pixels import as_pixel_options, get_decoder, iter_pixels
+
+from asyncslice.errors import ConversionError
+from asyncslice.formats.dicom.elements import PIXEL_KEYWORDS, UNDEFINED_LENGTH, PixelElement, code
+from asyncslice.formats.stream import COPY_AGAIN, too_short
+from asyncslice.grid import Array
+
+_FLOATS = {"FloatPixelData": "float32", "DoubleFloatPixelData": "float64"}
+_END_OF_FRAGMENTS = (0xFFFE, 0xE0DD)
+_UNCOMPRESS = "Export it uncompressed, or unpack it with `gdcmconv --raw`."
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """How a file's frames are encoded.
+
+    Attributes:
+        options: What pydicom's decoders need to know.
+    """
+
+    syntax: uid.UID
+    offset: int
+    options: dict[str, Any]
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """Columns, rows and samples per pixel."""
+        return self.options["columns"], self.options["rows"], self.options["samples_per_pixel"]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of one sample."""
+        kind = "i" if self.options.get("pixel_representation") else "u"
+        integer = f"{kind}{max(self.options['bits_allocated'] // 8, 1)}"
+        return np.dtype(_FLOATS.get(self.options["pixel_keyword"], integer))
+
+    def frames(self, path: Path, file: IO[bytes]) -> Iterator[Array]:
+        """Each frame as (y, x), or in colour as (y, x, 3)."""
+        file.seek(self.offset)
+        count = 0
+        try:
+            for count, frame in enumerate(self._decode(file), 1):
+                if count <= self.options["number_of_frames"]:
+                    yield frame
+        except MemoryError:
+            raise
+        except Exception as error:  # Each decoder has errors of its own.
+            cause = " ".join(str(error).split())
+            raise ConversionError(
+                f"{path} is corrupt, or uses a variant of {self.syntax.name} that is not "
+                f"supported ({cause}). {_UNCOMPRESS}"
+            ) from error
+        if count < self.options["number_of_frames"]:
+            raise ConversionError(
+                f"{path} holds only {count} of its {self.options['number_of_frames']} frames. "
+                f"{COPY_AGAIN}"
+            )
+
+    def _decode(self, file: Any) -> Iterator[Array]:
+        if self.syntax.is_deflated:
+            file.seek(0)
+            return iter_pixels(pydicom.dcmread(file))
+        if self.options["bits_allocated"] == 1 and not self.syntax.is_compressed:
+            return self._unpack_bits(file)
+        # Pillow reports a damaged JPEG 2000 stream, where GDCM may abort the process.
+        decoder = get_decoder(self.syntax)
+        plugin = "pillow" if self._suits_pillow(decoder) else ""
+        frames = decoder.iter_array(file, decoding_plugin=plugin, **self.options)
+        return (frame for frame, _ in frames)
+
+    def _suits_pillow(self, decoder: Any) -> bool:
+        is_plain = self.options["samples_per_pixel"] == 1 and self.options["bits_allocated"] <= 16
+        is_jpeg2000 = self.syntax in (uid.JPEG2000, uid.JPEG2000Lossless)
+        return is_plain and is_jpeg2000 and "pillow" in decoder.available_plugins
+
+    def _unpack_bits(self, file: IO[bytes]) -> Iterator[Array]:
+        """Frames follow each other bit by bit, so one may begin within a byte."""
+        columns, rows, _ = self.layout
+        for index in range(self.options["number_of_frames"]):
+            first, skipped = divmod(index * rows * columns, 8)
+            file.seek(self.offset + first)
+            data = np.frombuffer(file.read(-(-(skipped + rows * columns) // 8)), np.uint8)
+            bits = np.unpackbits(data, bitorder="little")
+            yield bits[skipped : skipped + rows * columns].reshape(rows, columns)
+
+
+def describe_pixels(path: Path, file: IO[bytes], dataset: Any, element: PixelElement) -> Pixels:
+    """Check that a file holds all of its pixels, in an encoding that can be decoded."""
+    syntax = _transfer_syntax(dataset)
+    options = as_pixel_options(dataset, pixel_keyword=PIXEL_KEYWORDS[element.tag])
+    options["number_of_frames"] = int(options["number_of_frames"])
+    if element.vr:
+        options["pixel_vr"] = element.vr
+    pixels = Pixels(syntax, element.offset, options)
+    try:
+        is_decodable = get_decoder(syntax).is_available
+    except NotImplementedError:
+        is_decodable = False
+    if not is_decodable:
+        raise ConversionError(
+            f"{path} is encoded as {syntax.name}, for which no decoder is installed. {_UNCOMPRESS}"
+        )
+    columns, rows, samples = pixels.layout
+    if options["bits_allocated"] not in (1, 8, 16, 32, 64) or not min(columns, rows, samples):
+        raise ValueError(f"{columns} x {rows} pixels of {options['bits_allocated']} bits")
+    size = file.seek(0, io.SEEK_END)
+    if element.length == UNDEFINED_LENGTH:
+        _check_fragments(path, file, element.offset)
+    elif not syntax.is_deflated:
+        bits = columns * rows * samples * options["bits_allocated"] * options["number_of_frames"]
+        if options["photometric_interpretation"] == "YBR_FULL_422":
+            bits = bits * 2 // 3
+        if bits > 8 * (held := min(element.length, size - element.offset)):
+            raise too_short(path, -(-bits // 8), f"only {held:,}")
+    return pixels
+
+
+def _transfer_syntax(dataset: Any) -> uid.UID:
+    if stated := code(dataset.file_meta, "TransferSyntaxUID"):
+        return uid.UID(stated)
+    is_implicit, is_little_endian = dataset.original_encoding
+    explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+    return uid.ImplicitVRLittleEndian if is_implicit else explicit
+
+
+def _check_fragments(path: Path, file: IO[bytes], position: int) -> None:
+    while file.seek(position) and len(item := file.read(8)) == 8:
+        group, element, length = struct.unpack("<HHI", item)
+        if (group, element) == _END_OF_FRAGMENTS:
+            return
+        if group != _END_OF_FRAGMENTS[0]:
+            break
+        position += 8 + length
+    raise ConversionError(f"{path} is truncated: its compressed data ends early. {COPY_AGAIN}")

@@ -1,0 +1,79 @@
+"""One DICOM file, or a folder of one series, as a pattern or a manifest names it."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from asyncslice.checks import listing
+from asyncslice.errors import ConversionError
+from asyncslice.formats.dicom.instance import Instance, read_instance
+from asyncslice.formats.dicom.series import ANNOTATIONS, Series, dicom_files, find_series
+from asyncslice.formats.names import format_name
+from asyncslice.formats.scan import Scan
+
+
+def inspect(path: Path) -> Scan:
+    """A folder's images come before its SEG or RTSTRUCT. Its scouts and reports are passed over."""
+    if not path.is_dir():
+        return Series([_read_once(path)]).scan()
+    found = find_series(_entries(path), _read_once)
+    if not found:
+        raise ConversionError(f"{path} is a folder without DICOM files or OME-Zarr metadata.")
+    chosen = (
+        [series for series in found if series.kind in ("image", "unknown")]
+        or [series for series in found if series.kind in ANNOTATIONS]
+        or found
+    )
+    for series in chosen:
+        if series.kind == "unknown":
+            series.scan()
+    if len(chosen) > 1:
+        raise ConversionError(
+            f"{path} holds {len(chosen)} series: {listing(map(str, chosen))}. Put each into a "
+            "folder of its own, or convert the DICOM files alone and choose with --series."
+        )
+    return chosen[0].scan(path)
+
+
+def data_files(path: Path) -> list[Path]:
+    """A folder's DICOM files, or the one file."""
+    return dicom_files(_entries(path)) if path.is_dir() else [path]
+
+
+def whole_files(folder: Path) -> list[Path]:
+    """The SEG, RTSTRUCT and multi-frame files of a folder that has no single slices."""
+    files = []
+    for path in dicom_files(_entries(folder)):
+        instance = _read_once(path)
+        if instance.kind == "image" and len(instance.frames) == 1:
+            return []
+        if instance.kind in (*ANNOTATIONS, "image", "dose", "unknown"):
+            files.append(path)
+    return files
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            return [
+                folder / entry.name
+                for entry in entries
+                if entry.name[0] != "." and format_name(entry.name) in (None, "dicom")
+                if not entry.is_dir()
+            ]
+    except OSError as error:
+        raise ConversionError(f"{folder} cannot be listed: {error.strerror}.") from error
+
+
+def _read_once(path: Path) -> Instance:
+    """A patient's first image is inspected for each of its fields."""
+    try:
+        status = path.stat()
+    except OSError:
+        return read_instance(path)
+    return _read_cached(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=8192)
+def _read_cached(path: Path, *stamp: int) -> Instance:
+    return read_instance(path)

@@ -1,0 +1,51 @@
+"""FreeSurfer's MGH and MGZ, whose header nibabel parses."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
+
+from asyncslice.formats.impostors import not_a
+from asyncslice.formats.scan import PackedScan, Scan, invalid_header
+from asyncslice.formats.stream import Stream, cut_in_header
+
+_VERSION = b"\0\0\0\1"
+_FIELDS_SIZE = 90
+_HAS_ORIENTATION = slice(28, 30)
+
+
+def inspect(path: Path) -> Scan:
+    """Read the header. The tags that follow the voxels are not used."""
+    stream = Stream.of(path)
+    start = stream.read_start(512)
+    if not start.startswith(_VERSION):
+        raise not_a("an MGH or MGZ", path, start)
+    if len(start) < DATA_OFFSET:
+        raise cut_in_header(path)
+    header: Any = MGHHeader(start[:_FIELDS_SIZE])  # type: ignore[no-untyped-call]
+    try:
+        dtype = header.get_data_dtype()
+    except KeyError as error:
+        raise invalid_header(path, f"no voxel type has the code {error}") from error
+    x, y, z, frames = header["dims"].tolist()
+    placed = any(start[_HAS_ORIENTATION])
+    doubt = f"{path} has no orientation. Its axes are taken as nibabel takes them."
+    with np.errstate(all="ignore"):
+        affine = header.get_affine().astype(np.float64)
+    return PackedScan(
+        path=path,
+        stream=stream,
+        offset=DATA_OFFSET,
+        shape=(x, y, z),
+        channels=frames,
+        dtype=dtype,
+        affine=affine,
+        placed=placed,
+        warnings={} if placed else {"no orientation": doubt},
+    )
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself."""
+    return [path]

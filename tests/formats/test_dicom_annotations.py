@@ -1,0 +1,188 @@
+import numpy as np
+import pytest
+from dicom_support import box, make_rtstruct, make_seg, make_series, save, write_series
+from format_support import (
+    AFFINE,
+    FILES,
+    MASK,
+    OBLIQUE,
+    ORDERS,
+    SCAN,
+    Read,
+    itk_values,
+    needs_real_files,
+    reordered,
+    write_nifti,
+)
+from pydicom import uid
+from scipy.spatial import ConvexHull, Delaunay
+
+from asyncslice.errors import ConversionError
+from asyncslice.formats.dicom.rtstruct import fill_polygons
+
+OTHER = np.zeros_like(MASK)
+OTHER[4:7, 3:5, [2, 4]] = 1
+APART = OTHER * (1 - MASK)
+GTV = [box(2, 5, 1, 4, z) for z in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("BINARY", {}),
+        ("FRACTIONAL", {"transfer_syntax_uid": uid.RLELossless}),
+        ("LABELMAP", {}),
+    ],
+)
+def test_a_seg_is_placed_by_the_positions_of_its_frames(tmp_path, kind, options):
+    series = write_series(tmp_path / "p1", affine=OBLIQUE)
+    seg = make_seg(series, {"liver": MASK, "Milz": APART}, kind, **options)
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = 1.25
+    save(seg, tmp_path / "elsewhere/seg")
+    read = Read(tmp_path)
+    np.testing.assert_array_equal(read.values("label", "p1"), MASK + 2 * APART)
+    assert read.classes == {1: "liver", 2: "Milz"}
+    assert read.warnings == []
+
+
+def test_where_segments_overlap_the_highest_value_wins(tmp_path):
+    save(make_seg(write_series(tmp_path / "p1"), {"b": MASK, "a": OTHER}), tmp_path / "p1/seg")
+    read = Read(tmp_path, known={"label": {"1": "a", "2": "b"}})
+    np.testing.assert_array_equal(read.values("label"), np.maximum(2 * MASK, OTHER))
+    assert "overlap in 1 voxels" in read.warnings[0]
+
+
+def test_a_fractional_seg_with_partial_values_is_refused(tmp_path):
+    masks = {"liver": MASK * np.linspace(0, 1, 7, dtype="float32")[:, None, None]}
+    save(make_seg(write_series(tmp_path / "p1"), masks, "FRACTIONAL"), tmp_path / "p1/seg")
+    with pytest.raises(ConversionError, match="seg is a FRACTIONAL segmentation.*Threshold"):
+        Read(tmp_path).values("label")
+
+
+def test_several_masks_of_one_series_are_chosen_or_merged(tmp_path):
+    series = write_series(tmp_path / "p1")
+    save(make_seg(series, {"spleen": APART}), tmp_path / "p1/seg")
+    save(make_rtstruct(series, {"GTV": GTV}), tmp_path / "p1/rs")
+    with pytest.raises(ConversionError, match=r"2 SEG and RTSTRUCT.*label=RTSTRUCT.*'label=\*'"):
+        Read(tmp_path)
+    np.testing.assert_array_equal(Read(tmp_path, series="label=RTSTRUCT").values("label"), MASK)
+    read = Read(tmp_path, series="label=*")
+    np.testing.assert_array_equal(read.values("label"), MASK + 2 * APART)
+    assert read.classes == {1: "GTV", 2: "spleen"}
+
+
+def test_contours_keep_their_holes_and_names(tmp_path):
+    regions = {
+        "Hülle": [box(0, 5, 0, 5, 3), box(1, 4, 1, 4, 3), box(2, 3, 2, 3, 3)],
+        "isocentre": [np.array([[1, 1, 1]])],
+        "empty": [],
+        "GTV": GTV,
+    }
+    series = write_series(tmp_path / "p1", affine=OBLIQUE)
+    save(make_rtstruct(series, regions, OBLIQUE), tmp_path / "p1/rs")
+    expected = 2 * MASK
+    expected[:5, :5, 3], expected[1:4, 1:4, 3], expected[2, 2, 3] = 1, 0, 1
+    read = Read(tmp_path)
+    np.testing.assert_array_equal(read.values("label"), expected)
+    assert read.classes == {1: "Hülle", 2: "GTV"}
+
+
+def test_nested_regions_can_go_to_fields_of_their_own(tmp_path):
+    regions = {"GTV": GTV, "Body": [box(0, 7, 0, 6, z) for z in range(5)]}
+    save(make_rtstruct(write_series(tmp_path / "p1"), regions), tmp_path / "p1/rs")
+    read = Read(tmp_path)
+    assert (read.values("label") == 2).all()
+    assert "Nothing is left of 'GTV'" in read.warnings[0]
+    read = Read(tmp_path, series=["label=#gtv*", "body=#Body"])
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    assert read.values("body").all() and read.warnings == []
+    assert read.classes == {1: "GTV"}
+
+
+def test_filling_takes_the_pixels_whose_centres_are_inside():
+    rng, centres = np.random.default_rng(0), np.moveaxis(np.mgrid[:20, :16], 0, -1)
+    for _ in range(8):
+        points = rng.uniform(-5, 25, (8, 2))
+        inside = Delaunay(points).find_simplex(centres) >= 0
+        filled = fill_polygons([points[ConvexHull(points).vertices]], 20, 16)
+        np.testing.assert_array_equal(filled, inside.T)
+
+
+@pytest.mark.parametrize("order", ORDERS[::7], ids=range(7))
+def test_annotations_fit_an_image_of_another_format_in_any_voxel_order(tmp_path, order):
+    series = make_series()
+    write_nifti(tmp_path / "p1/ct.nii", *reordered(SCAN, AFFINE, order))
+    save(make_rtstruct(series, {"GTV": GTV}), tmp_path / "p1/rs.dcm")
+    save(make_seg(series, {"spleen": OTHER}), tmp_path / "p1/seg.dcm")
+    (tmp_path / "list.csv").write_text("id,image,label,mask\np1,p1/ct.nii,p1/rs.dcm,p1/seg.dcm\n")
+    read = Read(tmp_path / "list.csv")
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    np.testing.assert_array_equal(read.values("mask"), OTHER)
+
+
+def test_a_broken_reference_falls_back_on_the_frame_of_reference(tmp_path):
+    write_series(tmp_path / "p1")
+    save(make_rtstruct(make_series(), {"GTV": GTV}), tmp_path / "p1/rs")
+    read = Read(tmp_path)
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    assert "refers to another series" in read.warnings[0]
+
+
+def test_a_mask_of_an_absent_series_is_left_out_with_a_warning(tmp_path):
+    write_series(tmp_path / "p1")
+    save(make_rtstruct(make_series(FrameOfReferenceUID="1.2"), {"GTV": GTV}), tmp_path / "p1/rs")
+    read = Read(tmp_path)
+    assert read.cohort.fields == ["image"]
+    assert "as masks that were not chosen: p1/rs" in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("regions", "message"),
+    [
+        ({"GTV": [box(2, 5, 1, 4, 1.5)]}, "do not lie on the slices.* 0.5 slices off"),
+        ({"marker": [np.ones((1, 3))]}, "without any closed contour"),
+    ],
+)
+def test_contours_that_make_no_mask_are_refused(tmp_path, regions, message):
+    save(make_rtstruct(write_series(tmp_path / "p1"), regions), tmp_path / "p1/rs")
+    with pytest.raises(ConversionError, match=message):
+        Read(tmp_path)
+
+
+def test_contours_beyond_the_series_are_counted(tmp_path):
+    regions = {"GTV": [*GTV, box(2, 5, 1, 4, 5), box(2, 5, 1, 4, -1)]}
+    save(make_rtstruct(write_series(tmp_path / "p1"), regions), tmp_path / "p1/rs")
+    read = Read(tmp_path)
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    assert "2 of the 4 contours" in read.warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["SEG", "RTSTRUCT", "undefined lengths"])
+def test_a_truncated_mask_never_passes_in_silence(tmp_path, kind):
+    series = write_series(tmp_path / "p1", voxels=SCAN[:, :, :3])
+    made = make_rtstruct(series, {"GTV": GTV, "more": GTV})
+    if kind == "SEG":
+        made = make_seg(series, {"GTV": MASK[:, :, :3]})
+    for element in made.iterall() if kind == "undefined lengths" else ():
+        element.is_undefined_length = element.VR == "SQ"
+    path = save(made, tmp_path / "p1/mask.dcm")
+    data = path.read_bytes()
+    for size in range(0, len(data) - 2, len(data) // 25):
+        path.write_bytes(data[:size])
+        with pytest.raises(ConversionError, match=r"p1: .*mask\.dcm"):
+            Read(tmp_path)
+
+
+@needs_real_files
+@pytest.mark.parametrize(
+    ("selector", "answers"),
+    [("Liver*", ["liver_seg"]), ("Segmentation", [f"partial_overlaps-{n}" for n in (1, 2, 3)])],
+)
+def test_the_real_seg_files_equal_their_nrrd_answers(selector, answers):
+    folder = FILES / "dicom_seg"
+    read = Read(folder, series=f"label={selector}")
+    layers = [itk_values(folder / f"{name}.nrrd") for name in answers]
+    np.testing.assert_array_equal(read.values("label"), np.max(layers, axis=0))
+    for value, name in read.classes.items():
+        alone = Read(folder, series=f"label={selector}#{name}").values("label")
+        np.testing.assert_array_equal(alone != 0, np.any(np.equal(layers, value), axis=0))
