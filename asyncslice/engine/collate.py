@@ -7,14 +7,14 @@ asking each other, and if they do not agree, the samples could not have been sta
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncslice.engine.pickling import dump_values
 from asyncslice.engine.segments import aligned
-from asyncslice.engine.tensors import from_array, is_tensor, to_array
+from asyncslice.engine.tensors import from_array, from_arrays, is_tensor, to_array
 from asyncslice.engine.tree import Path, map_leaves
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
@@ -22,6 +22,8 @@ from asyncslice.grid import Array
 # Path, NumPy's type, torch's type where that differs, and shape. A value that is no array has None.
 Column = tuple[Path, str | None, str | None, tuple[int, ...]]
 Layout = tuple[Column, ...]
+
+_NUMBERS = (int, float, np.number, np.bool)
 
 
 class Stacked(NamedTuple):
@@ -104,14 +106,17 @@ def _read_form(form: bytes, count: int) -> tuple[Layout, Any, Placement, dict[Pa
 
 def assemble(
     parts: Sequence[tuple[list[int], Stacked]],
+    ends: list[int] | None,
     describe: Callable[[int], str],
     fetch: Callable[[int], Array],
     tensors: bool,
-    batched: bool,
-) -> Any:
-    """The batch that `parts` have filled, each with the rows that it lists.
+) -> list[Any]:
+    """The batches that `parts` have filled, each with the rows that it lists.
 
-    `describe` names a row's sample, and `fetch` gives the buffer's content.
+    Args:
+        ends: The row after each batch; None for single samples, with no batch axis.
+        describe: Names a row's sample.
+        fetch: Gives the buffer's content.
     """
     count = sum(len(rows) for rows, _ in parts)
     (first_rows, first), *others = parts
@@ -128,26 +133,35 @@ def assemble(
     if torch_dtypes and not tensors:
         lacking = " or ".join(torch_dtypes.values())
         raise UsageError(f'NumPy has no {lacking}. Use output="torch", or cast it.')
-    arrays = placement.views(fetch(first.size))
-
-    def leaf(path: Path, _: None) -> Any:
-        if path in arrays:
-            array = arrays[path] if batched else arrays[path][0, ...]
-        elif not batched and isinstance(values[path][0], np.number | np.bool):
-            array = np.array(values[path][0])
-        elif not batched:
-            return values[path][0]
-        elif all(map(_is_number, set(map(type, values[path])))):
-            array = np.array(values[path])
-        else:
-            return values[path]
-        return from_array(array, torch_dtypes.get(path)) if tensors else array
-
-    return map_leaves(skeleton, leaf)
+    cuts = list(map(slice, [0, *ends], ends)) if ends else range(count)
+    leaves = {path: _cut_values(column, cuts, tensors) for path, column in values.items()}
+    for path, array in placement.views(fetch(first.size)).items():
+        arrays = [array[rows, ...] for rows in cuts]
+        leaves[path] = from_arrays(arrays, torch_dtypes.get(path)) if tensors else arrays
+    if type(skeleton) is dict and skeleton and all(one is None for one in skeleton.values()):
+        columns = [leaves[key,] for key in skeleton]  # The usual flat dict needs no walking.
+        return [dict(zip(skeleton, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [map_leaves(skeleton, partial(_pick, leaves, at)) for at in range(len(cuts))]
 
 
-def _is_number(kind: type) -> bool:
-    return issubclass(kind, (int, float, np.number, np.bool))
+def _pick(leaves: dict[Path, list[Any]], at: int, path: Path, _: None) -> Any:
+    return leaves[path][at]
+
+
+def _cut_values(column: list[Any], cuts: Sequence[Any], tensors: bool) -> list[Any]:
+    """For each batch, an array if its values are all numbers, and otherwise the values."""
+    if isinstance(cuts, range):  # As in torch, single samples keep Python's numbers.
+        convert: Any = from_array if tensors else np.asarray
+        numpys = (np.number, np.bool)
+        return [convert(np.array(one)) if isinstance(one, numpys) else one for one in column]
+    kinds = set(map(type, column))
+    if len(kinds) > 1 and len(cuts) > 1:  # A batch's type must not depend on its neighbours.
+        return [_cut_values(column[rows], [slice(None)], tensors)[0] for rows in cuts]
+    if not all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return [column[rows] for rows in cuts]
+    array = np.array(column)
+    arrays = [array[rows] for rows in cuts]
+    return from_arrays(arrays) if tensors else arrays
 
 
 def mismatch(layout: Layout, sample: str, other_layout: Layout, other_sample: str) -> UsageError:

@@ -18,7 +18,7 @@ Pin = Callable[[Any], Any] | None
 
 
 def deliver(batch: Batch, pool: BufferPool, config: LoaderConfig, pin: Pin) -> None:
-    """Put a complete batch, or its first failure, into its mailbox. `pin` runs beside the loop."""
+    """Put a request's batches, or its first failure, into the mailbox. `pin` gets a thread."""
     mailbox, number = batch.schedule.mailbox, batch.number
     outcome = _attempt(_assemble, batch, pool, config)
     if batch.segment:
@@ -44,8 +44,9 @@ def _assemble(batch: Batch, pool: BufferPool, config: LoaderConfig) -> Any:
         if isinstance(result, Failure):
             return result
     if isinstance(result, Packed):
-        return pickle.loads(result.pickled, buffers=result.buffers(fetch(result.size)))
-    return collate.assemble(batch.results, name, fetch, config.tensors, config.batched)
+        return [pickle.loads(result.pickled, buffers=result.buffers(fetch(result.size)))]
+    ends = batch.request.ends if config.batched else None
+    return collate.assemble(batch.results, ends, name, fetch, config.tensors)
 
 
 def _attempt(step: Callable[..., Any], *arguments: Any) -> Any:

@@ -58,6 +58,11 @@ class Engine:
         """Whether it can serve another pass."""
         return not (self._error or self.inherited or self.workers.failed)
 
+    @property
+    def samples_per_task(self) -> float:
+        """How many samples a task may have, going by the cost of the last one."""
+        return self._scheduler.samples_per_task
+
     def post(self, schedule: Schedule) -> None:
         """Have the scheduler see what has been added to `schedule`."""
         new, self._schedule = schedule is not self._schedule, schedule

@@ -69,6 +69,7 @@ class Done(NamedTuple):
     result: Stacked | Packed | bytes | Failure | None
     bytes_read: int = 0
     volumes_loaded: int = 0
+    seconds: float = 0.0
 
 
 class Loaded(NamedTuple):

@@ -30,6 +30,9 @@ from asyncslice.grid import Array
 
 # A part of a batch must be worth its message.
 _VOXELS_PER_PART = 250_000
+# Up to here a task may hold several batches. Its messages then cost a few percent of its time.
+_BYTES_PER_TASK = 24 << 20
+_SECONDS_PER_TASK = 0.05
 
 _RELOADS = (
     "This order returns to more patients than patients_in_memory, so whole volumes are loaded "
@@ -39,13 +42,14 @@ _RELOADS = (
 
 
 class Scheduler:
-    """Other threads may read `counts` and take from `notices`; all else is the loop's."""
+    """Other threads may read `counts` and `samples_per_task`, and take from `notices`."""
 
     def __init__(self, config: LoaderConfig, pin: Pin, counts: Counter[str]) -> None:
         self.workers = WorkerPool(config, self._on_answer, self._on_death)
         self.pool = BufferPool(config.ahead)
         self.notices: deque[str] = deque()
         self.counts = counts
+        self.samples_per_task = 0.0
         self._config = config
         self._dataset = config.dataset
         self._pin = pin
@@ -165,7 +169,7 @@ class Scheduler:
 
     def _send(self, worker: int, pieces: list[Piece]) -> None:
         batch = pieces[0].batch
-        samples, positions, seed, epoch = batch.request
+        samples, positions, _, seed, epoch = batch.request
         assert batch.segment is not None
         its_rows = _rows_of(pieces)
         leases = None
@@ -199,6 +203,11 @@ class Scheduler:
             self._tasks_of[worker] -= 1
             self.counts["bytes_read"] += answer.bytes_read
             self.counts["volumes_loaded"] += answer.volumes_loaded
+            if isinstance(answer.result, Stacked):
+                share = len(pieces[0].rows) / len(pieces[0].batch.request.samples)
+                size, seconds = answer.result.size * share, answer.seconds
+                load = max(size / _BYTES_PER_TASK, seconds / _SECONDS_PER_TASK, 1e-9)
+                self.samples_per_task = len(pieces[0].rows) / load
             self._settle(pieces, answer.result)
         elif isinstance(answer, Loaded):
             self._on_loaded(worker, answer)

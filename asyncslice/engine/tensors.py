@@ -37,7 +37,12 @@ def to_array(tensor: Any) -> tuple[Array, str | None]:
 
 def from_array(array: Array, dtype: str | None = None) -> Any:
     """The inverse of `to_array`."""
+    return from_arrays([array], dtype)[0]
+
+
+def from_arrays(arrays: list[Array], dtype: str | None = None) -> list[Any]:
+    """A tensor for each, with a storage of its own: saving one does not save its neighbours."""
     import torch
 
-    tensor = torch.from_numpy(array)
-    return tensor.view(getattr(torch, dtype)) if dtype else tensor
+    tensors = list(map(torch.from_numpy, arrays))
+    return [tensor.view(getattr(torch, dtype)) for tensor in tensors] if dtype else tensors

@@ -10,7 +10,7 @@ Path = tuple[Any, ...]
 def map_leaves(
     tree: Any,
     change: Callable[[Path, Any], Any],
-    is_leaf: Callable[[Any], bool] = lambda _: False,
+    is_leaf: Callable[[Any], bool] | None = None,
     sequence: type | None = None,
     path: Path = (),
 ) -> Any:
@@ -20,11 +20,14 @@ def map_leaves(
         is_leaf: Which containers are not to be entered.
         sequence: Another type for lists and plain tuples.
     """
-    if is_leaf(tree) or not isinstance(tree, (dict, list, tuple, Mapping)):
+    if tree is None or (is_leaf and is_leaf(tree)):
         return change(path, tree)
-    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    mapping = isinstance(tree, (dict, Mapping))  # The first is many times quicker to tell.
+    if not (mapping or isinstance(tree, (list, tuple))):
+        return change(path, tree)
+    items = tree.items() if mapping else enumerate(tree)
     changed = {key: map_leaves(one, change, is_leaf, sequence, (*path, key)) for key, one in items}
-    if isinstance(tree, Mapping):
+    if mapping:
         return changed if type(tree) is dict else _same_mapping(tree, changed)
     if hasattr(tree, "_fields"):
         return type(tree)(*changed.values())

@@ -11,10 +11,14 @@ from asyncslice.engine.volume_cache import VolumeCache, VolumeLease
 
 
 class Request(NamedTuple):
-    """A batch to make: each row's sample and place in the epoch, and what seeds them."""
+    """Rows to make: each one's sample and place in the epoch, and what seeds them.
+
+    The engine treats them as one batch, and only on delivery cuts it at `ends`.
+    """
 
     samples: list[int]
     positions: list[int]
+    ends: list[int]
     seed: int
     epoch: int
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from asyncslice.engine.work import Request
 from asyncslice.errors import UsageError
 from asyncslice.order.epoch import Epoch, Ranks
 from asyncslice.order.keyed_random import digest
@@ -16,9 +15,10 @@ _ROW_BITS = 24
 
 
 class Draw(NamedTuple):
-    """A batch to make, and the position and checkpoint after it."""
+    """A batch's samples and their positions; and the position and checkpoint after it."""
 
-    request: Request
+    samples: list[int]
+    positions: range
     end: int
     checkpoint: Checkpoint
 
@@ -198,8 +198,8 @@ class Order:
                 position += items * world_size
             else:  # Uneven ranks end on batches of different lengths, yet all save one position.
                 position = min(position + size * world_size, last)
-            positions = list(range(first, first + len(samples) * step, step))
-            yield Draw(Request(samples, positions, epoch.seed, epoch.number), position, checkpoint)
+            positions = range(first, first + len(samples) * step, step)
+            yield Draw(samples, positions, position, checkpoint)
 
 
 def _either(first: Any, second: Any) -> Any:

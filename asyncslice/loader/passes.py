@@ -37,7 +37,7 @@ class Pass:
         self._counts = counts
         self._transfer = transfer
         self._waiting_since: float | None = None
-        self._moving: tuple[int, Any] | None = None
+        self._moving: tuple[Draw, Any] | None = None
         self._over = False  # The prefetcher may then be serving a later pass.
 
     @property
@@ -106,18 +106,18 @@ class Pass:
             self._progress.over = True
         return OVER
 
-    def _take(self, number: int, outcome: Any) -> Any:
+    def _take(self, draw: Draw, outcome: Any) -> Any:
         while self._engine.notices:
             warnings.warn(self._engine.notices.popleft(), AsyncSliceWarning, stacklevel=4)
-        draw = self._prefetcher.take(number)
+        self._prefetcher.take()
         self._waiting_since = None
         self._order.commit(self._progress)
         if isinstance(outcome, Failure):
             raise outcome.exception()
-        batch = self._move(number, outcome, self._transfer) if self._transfer else outcome
+        batch = self._move(draw, outcome, self._transfer) if self._transfer else outcome
         self._advance(draw)
         self._counts["batches"] += 1
-        self._counts["slices"] += len(draw.request.samples)
+        self._counts["slices"] += len(draw.samples)
         return batch
 
     def _advance(self, draw: Draw) -> None:
@@ -130,11 +130,11 @@ class Pass:
             world_size = self._engine.config.world_size
             progress.checkpoint = self._order.sampler.final_checkpoint(draw.checkpoint, world_size)
 
-    def _move(self, number: int, batch: Any, transfer: "DeviceTransfer") -> Any:
+    def _move(self, draw: Draw, batch: Any, transfer: "DeviceTransfer") -> Any:
         moving, self._moving = self._moving, None
-        started = moving[1] if moving and moving[0] == number else transfer.start(batch)
+        started = moving[1] if moving and moving[0] is draw else transfer.start(batch)
         moved = transfer.finish(started)
-        following = self._prefetcher.mailbox.peek()
+        following = self._prefetcher.peek()
         if following and not isinstance(following[1], Failure):
             self._moving = following[0], transfer.start(following[1])
         return moved

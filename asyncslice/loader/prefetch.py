@@ -1,6 +1,7 @@
 """Drawing batches ahead of the caller and keeping them in flight, across the end of an epoch."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,41 +11,59 @@ from asyncslice.engine.engine import Engine
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.mailbox import Mailbox
 from asyncslice.engine.volume_cache import VolumeCache
-from asyncslice.engine.work import Schedule
+from asyncslice.engine.work import Request, Schedule
 from asyncslice.errors import AsyncSliceError
 from asyncslice.loader.order import Draw, Order
 from asyncslice.order.epoch import Epoch
 
 # Batches are drawn this many at a time, since the code for it leaves the cache during each step.
 _BURST = 16
+_LARGEST_BUNDLE = 32
+# An epoch that nothing follows fills the window this often, or workers would idle at its end.
+_WINDOWS_PER_EPOCH = 3
 
 
 class Prefetcher:
     """A window over the batches to come. It serves pass after pass while they follow its guess.
 
+    Where no user could notice, it takes two liberties. It slides on into the next epoch. And it
+    asks for small batches in bundles, since a task costs the same messages whatever its size.
+
     Attributes:
         draw_error: What the sampler raised. The batches before it are still due.
-        looks_ahead: Whether the window may slide on into the next epoch.
     """
 
     def __init__(
-        self, engine: Engine, order: Order, draws: Iterator[Draw], holds_volumes: bool
+        self,
+        engine: Engine,
+        order: Order,
+        epoch: Epoch,
+        draws: Iterator[Draw],
+        previous: "Prefetcher | None",
     ) -> None:
+        config, source = engine.config, engine.config.dataset.source
         self.engine = engine
         self.draw_error: Exception | None = None
-        self.looks_ahead = False
         self._order = order
-        self._ahead = engine.config.ahead
-        self._draws: Iterator[Draw] | None = draws
+        self._ahead = config.ahead
+        self._epoch = epoch
         self._next_epoch: Epoch | None = None
-        self._pending: dict[int, Draw] = {}
-        self._pending_samples = self._widest = 0
-        self._begin_schedule(holds_volumes)
-
-    @property
-    def holds_volumes(self) -> bool:
-        """Whether each patient is served by one worker, who keeps its whole volumes."""
-        return self._schedule.volumes is not None
+        self._draws: Iterator[Draw] | None = draws
+        self._bundles: dict[int, list[Draw]] = {}
+        self._ready: deque[tuple[Draw, Any]] = deque()
+        self._opened = self._widest = 0
+        costly = source.loads_volumes or source.latency_bound
+        self._is_free = not (costly or config.runs_user_code or order.sampler.runs_user_code)
+        # A loader that is used once reads nothing in vain.
+        self._looks_ahead = self._is_free and config.persistent and previous is not None
+        self._largest_bundle = 1
+        if self._is_free:
+            windows = 1 if self._looks_ahead else _WINDOWS_PER_EPOCH
+            self._largest_bundle = min(len(order) // (windows * (self._ahead + 2)), _LARGEST_BUNDLE)
+        self._holds_volumes: bool = source.loads_volumes or bool(
+            previous and previous._holds_volumes
+        )
+        self._begin_schedule([])
 
     @property
     def drained(self) -> bool:
@@ -62,88 +81,118 @@ class Prefetcher:
         return self.needs_prefetch and (self._order.sampler.runs_user_code or self._at_boundary())
 
     def fill(self) -> None:
-        """Draw further, and put the batch that is wanted now and those ahead of it in flight."""
+        """Draw further, and put the bundle that is wanted now and those ahead of it in flight."""
         if not self.needs_prefetch:
             return
-        if self._wants_more(0):
+        if self._wants_more():
             # Unset meanwhile, so that no pass goes on from draws that Ctrl-C has cut short.
             boundary, guess, self._next_epoch = self._at_boundary(), self._next_epoch, None
             if boundary:
                 guess, self._draws = self._order.guess_next_epoch()
-            spare = 0 if self._order.sampler.runs_user_code else _BURST
-            while self._draws and self._wants_more(spare):
-                self._draw(self._draws)
+            spare = 0 if self._order.sampler.runs_user_code or not self._taken else _BURST
+            while self._draws and (spare > 0 or self._wants_more()):
+                spare -= self._draw_bundle(self._draws, guess or self._epoch)
             self._next_epoch = guess
         self._schedule.allowed = self._taken + self._ahead + 1
-        if self._pending:
+        if self._bundles:
             self.engine.post(self._schedule)
 
-    def peek(self) -> tuple[int, Any] | None:
-        """The number and outcome that are due, if they have arrived."""
-        due = self.mailbox.peek()
-        if due and isinstance(due[1], Failure) and due[1].wants_volumes:
-            self.abandon(AsyncSliceError("The pass is scheduled anew, with whole volumes."))
-            self._begin_schedule(holds_volumes=True)
-            return None
-        return due
+    def peek(self) -> tuple[Draw, Any] | None:
+        """The draw that is due and its batch or `Failure`, if that has arrived."""
+        if not self._ready and (due := self.mailbox.peek()):
+            self._opened, outcome = due
+            draws, failed = self._bundles[self._opened], isinstance(outcome, Failure)
+            if failed and (outcome.wants_volumes or len(draws) > 1):
+                self._reschedule(outcome.wants_volumes)
+                return None
+            self.mailbox.remove(self._opened)
+            self._ready.extend(zip(draws, [outcome] if failed else outcome, strict=True))
+        return self._ready[0] if self._ready else None
 
-    def take(self, number: int) -> Draw:
-        self.mailbox.remove(number)
-        draw = self._pending.pop(number)
-        self._pending_samples -= len(draw.request.samples)
-        self._taken += 1
-        return draw
+    def take(self) -> None:
+        """Move on from what `peek` gave."""
+        self._samples_ahead -= len(self._ready.popleft()[0].samples)
+        if not self._ready:
+            del self._bundles[self._opened]
+            self._taken += 1
 
     def continue_with(self, epoch: Epoch) -> bool:
         """Go on to serve `epoch` from its start, if that is what comes next in the window."""
         if not self.drained or epoch != self._next_epoch or self.mailbox.error:
             return False
-        self._next_epoch, self._first = None, self._taken
-        self.mailbox.end = math.inf if self._draws else self._taken + len(self._pending)
+        self._epoch, self._next_epoch, self._first = epoch, None, self._taken
+        self.mailbox.end = math.inf if self._draws else self._taken + len(self._bundles)
         return True
 
     def abandon(self, reason: BaseException) -> None:
         self.engine.abandon(self._schedule, reason)
+        self._ready = deque()
 
-    def _begin_schedule(self, holds_volumes: bool) -> None:
+    def _reschedule(self, with_volumes: bool) -> None:
+        """Ask again for each batch on its own, so that an error comes with the one that has it."""
+        self.abandon(AsyncSliceError("The pass is scheduled anew."))
+        end = self.mailbox.end
+        if end < math.inf:
+            self._draws = self._next_epoch = None
+        self._holds_volumes |= with_volumes
+        self._largest_bundle, self._looks_ahead = 1, False
+        bundles = [bundle for number, bundle in self._bundles.items() if number < end]
+        self._begin_schedule([draw for bundle in bundles for draw in bundle])
+
+    def _begin_schedule(self, draws: list[Draw]) -> None:
         config = self.engine.config
         volumes, self._horizon = None, 0
-        if holds_volumes:
+        if self._holds_volumes:
             workers = max(config.workers, 1)
             volumes = VolumeCache(config.patients_in_memory, workers)
             # Far enough to see a patient's next use in any window, and each worker's next patient.
             largest = int(np.bincount(config.dataset.index.patients).max(initial=0))
             self._horizon = (2 * config.patients_in_memory + workers + 1) * largest
-        self._pending = dict(enumerate(self._pending.values()))
-        self._first = self._taken = 0
+        self._bundles = {}
+        self._first = self._taken = self._samples_ahead = 0
         self.mailbox = Mailbox(config.in_order)
-        self.mailbox.end = math.inf if self._draws else len(self._pending)
+        self.mailbox.end = math.inf if self._draws else len(draws)
         self._schedule = Schedule(self.mailbox, volumes)
-        self._schedule.requests.extend(draw.request for draw in self._pending.values())
+        for draw in draws:
+            self._request([draw], self._epoch)
 
-    def _draw(self, draws: Iterator[Draw]) -> None:
-        number = self._taken + len(self._pending)
+    def _draw_bundle(self, draws: Iterator[Draw], epoch: Epoch) -> int:
+        number = self._taken + len(self._bundles)
+        # The first bundles are small, since the caller is waiting for them.
+        most, room = min(self._largest_bundle, number + 1), self.engine.samples_per_task
+        bundle: list[Draw] = []
         try:
-            draw = next(draws)
+            while not bundle or (len(bundle) < most and room >= len(bundle[-1].samples)):
+                bundle.append(next(draws))
+                room -= len(bundle[-1].samples)
         except Exception as error:
             self.draw_error = None if isinstance(error, StopIteration) else error
             self._draws = None
-            self.mailbox.end = min(self.mailbox.end, number)
-        else:
-            self._pending[number] = draw
-            self._pending_samples += len(draw.request.samples)
-            self._widest = max(self._widest, len(draw.request.samples))
-            self._schedule.requests.append(draw.request)
+            self.mailbox.end = min(self.mailbox.end, number + bool(bundle))
+        if bundle:
+            self._request(bundle, epoch)
+        return len(bundle)
 
-    def _wants_more(self, spare: int) -> bool:
+    def _request(self, bundle: list[Draw], epoch: Epoch) -> None:
+        request = Request([], [], [], epoch.seed, epoch.number)
+        for draw in bundle:
+            request.samples.extend(draw.samples)
+            request.positions.extend(draw.positions)
+            request.ends.append(len(request.samples))
+        self._bundles[self._taken + len(self._bundles)] = bundle
+        self._samples_ahead += len(request.samples)
+        self._widest = max(self._widest, len(request.samples))
+        self._schedule.requests.append(request)
+
+    def _wants_more(self) -> bool:
         # One more than goes in flight, so that the last batch is known to be the last.
-        batches = self._ahead + 2 + spare
-        return len(self._pending) < batches or (
-            self._horizon > 0 and self._pending_samples < self._horizon + batches * self._widest
+        bundles = self._ahead + 2
+        return len(self._bundles) < bundles or (
+            self._horizon > 0 and self._samples_ahead < self._horizon + bundles * self._widest
         )
 
     def _at_boundary(self) -> bool:
         # The guess may be wrong, and must not cost more than the epoch itself.
         long_enough = self.mailbox.end - self._first > self._ahead
         unfinished = self._draws or self._next_epoch or self.draw_error
-        return self.looks_ahead and long_enough and not unfinished
+        return self._looks_ahead and long_enough and not unfinished

@@ -66,18 +66,11 @@ class Runtime:
                 engine = self._restart(config, transfer)
             if self.closed:  # By a signal handler, on this very thread.
                 engine.close()
-            source, prefetcher = config.dataset.source, previous
-            reusable = previous and previous.engine is engine and not progress.position
-            if not (prefetcher and reusable and prefetcher.continue_with(epoch)):
+            prefetcher = previous if previous and previous.engine is engine else None
+            if progress.position or not (prefetcher and prefetcher.continue_with(epoch)):
                 if previous:
                     previous.abandon(AsyncSliceError("Another pass began."))
-                volumes = source.loads_volumes or bool(previous and previous.holds_volumes)
-                prefetcher = self._prefetcher = Prefetcher(engine, order, draws, volumes)
-            # Guessing the next epoch must be cheap and have no effect that a user could notice. It
-            # starts with the second pass, so a loader that is used once reads nothing in vain.
-            costly = source.loads_volumes or source.latency_bound or not config.persistent
-            noticeable = config.runs_user_code or order.sampler.runs_user_code
-            prefetcher.looks_ahead = previous is not None and not (costly or noticeable)
+                prefetcher = self._prefetcher = Prefetcher(engine, order, epoch, draws, previous)
             self._pass = Pass(prefetcher, order, progress, self.counts, transfer)
             return self._pass
 

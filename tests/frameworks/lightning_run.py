@@ -33,8 +33,8 @@ class KeepLoaderState(lightning.Callback):
         self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
 
 
-def fit(loader, folder, resume=None, validation=None, callbacks=(), **options):
-    """Train. An unbroken run saves `step-N.ckpt` after each step, and `epoch-N.ckpt`."""
+def make_trainer(folder, resume, callbacks=(), **options):
+    """An unbroken run saves `step-N.ckpt` after each step, and `epoch-N.ckpt`."""
     saving = {
         "dirpath": folder,
         "save_top_k": 0 if resume else -1,
@@ -44,7 +44,7 @@ def fit(loader, folder, resume=None, validation=None, callbacks=(), **options):
         ModelCheckpoint(filename="step-{step}", every_n_train_steps=1, **saving),
         ModelCheckpoint(filename="epoch-{epoch}", **saving),
     ]
-    trainer = lightning.Trainer(
+    return lightning.Trainer(
         accelerator="cpu",
         max_epochs=EPOCHS,
         callbacks=[*callbacks, *checkpoints],
@@ -54,9 +54,28 @@ def fit(loader, folder, resume=None, validation=None, callbacks=(), **options):
         default_root_dir=folder,
         **options,
     )
-    module = Recorder()
+
+
+def fit(loader, folder, resume=None, validation=None, **options):
+    trainer, module = make_trainer(folder, resume, **options), Recorder()
     if validation is None:
         module.validation_step = None
     with loader:
         trainer.fit(module, loader, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     return {"seen": module.seen, "weights": weights(module), "validated": module.validated}
+
+
+def fit_combined(long, short, folder, resume=None):
+    """The batches of `short`, which Lightning restarts until `long` ends."""
+
+    class OfShort(Recorder):
+        validation_step = None
+
+        def training_step(self, batch):
+            return super().training_step(batch["short"])
+
+    module, checkpoint = OfShort(), resume and folder / f"{resume}.ckpt"
+    with long, short:
+        loaders = {"long": long, "short": short}
+        make_trainer(folder, resume).fit(module, loaders, ckpt_path=checkpoint)
+    return [batch for _, batch in module.seen]

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("lightning")
 
-from lightning_run import KeepLoaderState, fit
+from lightning_run import KeepLoaderState, fit, fit_combined
 from training_parts import ORDERS, noisy_loader, summary
 
 from asyncslice import AsyncSliceLoader
@@ -90,3 +90,20 @@ def test_with_validation_and_shortened_epochs(store, tmp_path, options):
     last_validation = steps - steps % options.get("val_check_interval", steps)
     for checkpoint, done in (("step-1", 1), (f"step-{steps}", steps), ("epoch-0", last_validation)):
         assert run(checkpoint)["seen"] == whole["seen"][done:], checkpoint
+
+
+def test_the_shorter_of_two_loaders_is_fresh_and_resumes_exactly(store, tmp_path):
+    def run(resume=None):
+        short = noisy_loader(store, "exact", batch_size=13)
+        return fit_combined(noisy_loader(store, "exact"), short, tmp_path, resume)
+
+    whole = run()
+    assert len({str(batch) for batch in whole}) == len(whole) == 3 * STEPS
+    for checkpoint, done in {
+        "step-2": 2,
+        "step-8": 8,
+        "step-9": 9,
+        "step-10": 10,
+        "epoch-0": 5,
+    }.items():
+        assert run(checkpoint) == whole[done:], checkpoint

@@ -3,13 +3,15 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
-from support import frozen, run_script, wait_until
+from support import frozen, ids, run_script, wait_until
 
 from asyncslice import AsyncSliceError, AsyncSliceLoader, SliceDataset, UsageError
 
@@ -266,3 +268,18 @@ def test_several_tasks_may_share_an_iterator(dataset):
 
     got = [batch for share in asyncio.run(main()) for batch in share]
     assert sorted(got, key=str) == sorted(expected_epochs(dataset, 1)[0], key=str)
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_several_threads_may_share_an_iterator(dataset, in_order):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        options = {"batch_size": 1, "num_workers": 0, "in_order": in_order, "timeout": 10}
+        with make(dataset, **options) as loader, ThreadPoolExecutor(4) as pool:
+            for _ in range(10):
+                shares = pool.map(list, [iter(loader)] * 4)
+                got = [pair for share in shares for batch in share for pair in ids(batch)]
+                assert len(got) == len(set(got)) == 26
+    finally:
+        sys.setswitchinterval(interval)

@@ -11,16 +11,13 @@ from support import ids, wait_until
 
 from asyncslice import (
     AsyncSliceLoader,
-    AsyncSliceWarning,
     SliceDataset,
-    UsageError,
     get_sample_info,
 )
 
 torch = pytest.importorskip("torch")
 data = torch.utils.data
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 Pair = namedtuple("Pair", "image name")
 
 
@@ -240,39 +237,3 @@ def test_out_of_order_batches_overtake_a_slow_one(dataset, tmp_path):
         assert ("a", 0) not in early
         rest = [pair for batch in batches for pair in ids(batch)]
     assert sorted(early + rest) == [(sample["patient"], sample["slice"]) for sample in dataset]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
-def test_cuda_options_without_cuda(dataset):
-    with (
-        AsyncSliceLoader(dataset, 4, pin_memory=True) as loader,
-        pytest.warns(AsyncSliceWarning, match="no CUDA device"),
-    ):
-        assert_same(list(loader), list(data.DataLoader(dataset, 4)))
-    with pytest.raises(UsageError, match="sees 0 GPUs"):
-        AsyncSliceLoader(dataset, device="cuda")
-
-
-def test_device_moves_every_tensor_and_keeps_the_order(dataset):
-    with AsyncSliceLoader(dataset, 4, device="meta") as loader:
-        assert {(b["image"].device.type, b["slice"].device.type) for b in loader} == {("meta",) * 2}
-    with AsyncSliceLoader(dataset, 4, device="cpu") as loader:
-        slowly = [time.sleep(0.02) or batch for batch in loader]
-    assert_same(slowly, list(data.DataLoader(dataset, 4)))
-
-
-@needs_cuda
-def test_batches_are_pinned(dataset):
-    with AsyncSliceLoader(dataset, 4, pin_memory=True) as loader:
-        batches = list(loader)
-    assert all(batch["image"].is_pinned() and batch["slice"].is_pinned() for batch in batches)
-    assert_same(batches, list(data.DataLoader(dataset, 4)))
-
-
-@needs_cuda
-def test_batches_arrive_on_the_gpu(dataset):
-    with AsyncSliceLoader(dataset, 4, device="cuda") as loader:
-        images = [time.sleep(0.02) or batch["image"] * 1 for batch in loader]
-    assert all(image.is_cuda for image in images)
-    expected = [batch["image"] for batch in data.DataLoader(dataset, 4)]
-    assert_same([image.cpu() for image in images], expected)

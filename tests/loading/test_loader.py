@@ -289,6 +289,22 @@ def test_auto_shares_the_cores_among_a_nodes_ranks(
     assert loader_of(dataset, rank=0, world_size=world_size).num_workers == workers
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="reads the CPU affinity")
+@pytest.mark.parametrize(
+    ("own", "launchers", "machine", "quota", "workers"),
+    [(8, 32, 64, 8, 8), (8, 8, 32, 8, 8), (8, 8, 64, 8, 2), (16, 32, 64, 16, 8), (8, 32, 32, 4, 1)],
+    ids=["bound", "bound below a wrapper", "sharing a container", "bound in pairs", "a quota"],
+)
+def test_four_ranks_divide_only_the_cores_that_they_share(
+    dataset, monkeypatch, own, launchers, machine, quota, workers
+):
+    monkeypatch.setattr("loky.cpu_count", lambda: quota)
+    monkeypatch.setattr(os, "cpu_count", lambda: machine)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(launchers if pid else own)))
+    monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": "4"})
+    assert loader_of(dataset, rank=0, world_size=4).num_workers == workers
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

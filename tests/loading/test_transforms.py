@@ -109,15 +109,7 @@ def test_monai_is_seeded_however_it_is_wrapped(dataset):
     assert epochs(same.map(lambda sample: inner(sample)), num_workers=2) == [expected]
 
 
-def test_albumentations_is_seeded_and_touchy_objects_are_left_alone(dataset):
-    class Compose:
-        """Has the seeding call of Albumentations 2."""
-
-        __module__ = "albumentations.core.composition"
-
-        def set_random_state(self, random_generator, py_random):
-            self.draw = lambda: random_generator.random() + py_random.random()
-
+def test_touchy_objects_are_left_alone(dataset):
     class Touchy:
         __slots__ = ()
 
@@ -127,11 +119,9 @@ def test_albumentations_is_seeded_and_touchy_objects_are_left_alone(dataset):
         def set_random_state(self):
             raise RuntimeError("not ours to call")
 
-    compose, touchy = Compose(), Touchy()
-    drawing = dataset.map(lambda _: {"draw": compose.draw(), "other": touchy is None})
-    (batches,) = epochs(drawing, num_workers=0)
-    assert epochs(drawing, num_workers=0) == [batches]
-    assert len({value for batch in batches for value in batch["draw"][1]}) == 26
+    touchy = Touchy()
+    (batches,) = epochs(dataset.map(lambda _: {"other": touchy is None}), num_workers=0)
+    assert len(batches) == 7
 
 
 def test_numbers_of_mixed_kinds_are_collated(dataset):

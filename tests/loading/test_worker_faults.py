@@ -320,6 +320,42 @@ def test_a_stall_trips_the_timeout_and_the_next_pass_works(dataset, tmp_path, wh
         (tmp_path / "go").touch()
 
 
+def test_a_suspended_worker_is_named_in_the_timeout(dataset):
+    with make(dataset, timeout=0.3, num_workers=1) as loader:
+        list(loader)
+        workers()[0].suspend()
+        with pytest.raises(WorkerError, match="worker 0 was suspended") as caught:
+            list(loader)
+    assert "_fn" not in str(caught.value)
+
+
+def test_a_timeout_names_only_the_hooks_that_are_set(dataset):
+    with (
+        make(dataset, timeout=0.3, num_workers=1, collate_fn=lambda _: time.sleep(60)) as loader,
+        pytest.raises(WorkerError, match=r"so look at collate_fn\."),
+    ):
+        list(loader)
+
+
+@pytest.mark.parametrize("how", ["exec", "fork"])
+def test_a_death_is_noticed_while_a_child_of_the_worker_lives(dataset, tmp_path, how):
+    def leave_a_child():
+        if how == "exec":
+            child = subprocess.Popen(["sleep", "60"], close_fds=False).pid
+        elif (child := os.fork()) == 0:
+            time.sleep(60)
+            os._exit(0)
+        (tmp_path / "child").write_text(str(child))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    dying = at_c3(dataset, once(tmp_path / "died", leave_a_child))
+    try:
+        with make(dying, num_workers=1, timeout=10) as loader, pytest.warns(AsyncSliceWarning):
+            assert len(list(loader)) == 7
+    finally:
+        os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
+
+
 def test_a_slow_start_is_no_stall(dataset):
     class SlowToImport:
         def __reduce__(self):

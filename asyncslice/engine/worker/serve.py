@@ -2,6 +2,7 @@
 
 import heapq
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -87,7 +88,9 @@ class _Worker:
                 for command in self._channel.receive(block=not self._tasks):
                     self._handle(command)
                 if self._tasks:
-                    self._channel.send(heapq.heappop(self._tasks)[2].finish())
+                    started = time.perf_counter()
+                    done = heapq.heappop(self._tasks)[2].finish()
+                    self._channel.send(done._replace(seconds=time.perf_counter() - started))
         finally:
             self._loads.put(None)
             self._context.close()
