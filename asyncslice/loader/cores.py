@@ -35,11 +35,11 @@ def _cores_of_all_ranks(cores: int, ranks: int) -> int:
     own = set(os.sched_getaffinity(0))
     if cores < len(own):  # The limit is a quota, which all ranks share.
         return cores
-    if len(own) * ranks == os.cpu_count():  # A wrapper script may stand below the launcher.
-        return cores * ranks
     with suppress(OSError):
-        return cores + len(set(os.sched_getaffinity(os.getppid())) - own)
-    return cores
+        if others := set(os.sched_getaffinity(os.getppid())) - own:
+            return cores + len(others)
+    # Below a wrapper script the parent is bound too, but the ranks then tile the machine.
+    return cores * ranks if cores * ranks == os.cpu_count() else cores
 
 
 def auto_workers(cores: int) -> int:

@@ -127,10 +127,10 @@ def test_each_pass_is_a_new_epoch_also_after_a_break(dataset):
 @pytest.mark.parametrize("in_order", [True, False])
 def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order):
     options = {"num_workers": 1, "in_order": in_order}
-    with loader_of(dataset.map(lambda sample: sample), 2, True, **options) as loader:
+    with loader_of(dataset.map(lambda sample: sample), 4, True, **options) as loader:
         expected = [epoch(loader) for _ in range(9)]
         whole = loader.stats["bytes_read"] // 9
-    with loader_of(dataset, 2, True, **options) as loader:
+    with loader_of(dataset, 4, True, **options) as loader:
         assert epoch(loader) == expected[0]
         time.sleep(0.1)
         assert loader.stats["bytes_read"] == whole  # A single pass reads nothing in vain.
@@ -139,16 +139,16 @@ def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order
         state = loader.state_dict()
         assert (state["epoch"], state["position"]) == (2, 0)
         batches = iter(loader)
-        assert [frozen(batch) for batch in itertools.islice(batches, 11)] == expected[2][:11]
+        assert [frozen(batch) for batch in itertools.islice(batches, 5)] == expected[2][:5]
         wait_until(lambda: loader.stats["bytes_read"] == 3 * whole)  # Nothing was read twice.
-        assert epoch(batches) == expected[2][11:]
+        assert epoch(batches) == expected[2][5:]
         loader.set_epoch(7)
         assert asyncio.run(async_epoch(loader)) == expected[7]
         assert epoch(loader) == expected[8]
         loader.set_epoch(1)
         assert epoch(loader) == expected[1]
         loader.load_state_dict({**state, "position": 4})
-        assert epoch(loader) == expected[2][2:]
+        assert epoch(loader) == expected[2][1:]
 
 
 @pytest.mark.skipif(not hasattr(os, "pread"), reason="slows os.pread down")
