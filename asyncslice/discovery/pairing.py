@@ -7,6 +7,7 @@ from pathlib import Path
 from asyncslice.discovery.cases import Attributes, Case, Cohort, FieldSource
 from asyncslice.discovery.walk import unusable, unwrapped
 from asyncslice.errors import ConversionError
+from asyncslice.formats.names import format_name
 from asyncslice.formats.scan import Scan
 
 
@@ -103,6 +104,7 @@ class Pairing:
             name: {str(value): text for text, value in numbered.items()}
             for name, numbered in values.items()
         }
+        copies = self._drop_copies()
         cases, failures = [], dict(self.failures)
         optional = labels if allow_unlabelled and len(labels) < len(fields) else []
         for patient in sorted(self._files.keys() - failures.keys()):
@@ -127,10 +129,26 @@ class Pairing:
             channel_names=self.channel_names,
             failures=dict(sorted(failures.items())),
             notes=list(self.notes),
-            warnings=self.warnings + self._absent_masks(cases),
+            warnings=self.warnings + copies + self._absent_masks(cases),
             ignore_values={name: v for name, v in self.ignore_values.items() if name in labels},
             listing=self.listing,
         )
+
+    def _drop_copies(self) -> list[str]:
+        """Of one scan in several formats, keep the NIfTI file, which was made from the others."""
+        dropped = []
+        for fields in self._files.values():
+            for paths in (paths for found in fields.values() for paths in found.values()):
+                if len(paths) < 2:
+                    continue
+                nifti = [path for path in paths if format_name(path.name) == "nifti"]
+                if len(nifti) == 1:
+                    dropped += [path for path in paths if path != nifti[0]]
+                    paths[:] = nifti
+        if not dropped:
+            return []
+        more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
+        return [f"Left out {dropped[0]}{more}, since a NIfTI file has the same patient and role."]
 
     def _source(
         self, patient: str, name: str, is_label: bool, values: dict[str, int] | None

@@ -166,6 +166,8 @@ def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
             continue  # The wrong delimiter can make one overlong cell of a line.
     if not headers:
         first = text.lstrip()[:80].partition("\n")[0].strip()
+        if _column_name(first) in ID_COLUMNS and not any(mark in text for mark in _DELIMITERS):
+            return text[: text.index(first)].count("\n") + 1, [_column_name(first)], ","
         raise ConversionError(
             f"{path} has no header row with a column named patient, id, case or subject beside "
             f"other columns. Its first line is {first!r}. Name the column of ids so."

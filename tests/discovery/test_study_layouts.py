@@ -258,3 +258,9 @@ def test_the_frames_of_acdc_get_their_own_label_maps(tmp_path):
         "p1_4d_frame002": "p1/p1_4d.nii",
     }
     assert (cohort.cases[1].frame, cohort.warnings) == (1, [])
+
+
+def test_a_table_may_hold_nothing_but_ids(tmp_path):
+    build(tmp_path, "{p}/anat/{p}_T1w.nii", ["sub-1", "sub-2"])
+    (tmp_path / "participants.tsv").write_text("participant_id\nsub-1\nsub-2\n")
+    assert discover(tmp_path).warnings == []

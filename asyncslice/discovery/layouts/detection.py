@@ -27,7 +27,7 @@ from asyncslice.discovery.names import is_image_name, is_label_name, is_role
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing
 from asyncslice.errors import ConversionError
-from asyncslice.formats.names import stem
+from asyncslice.formats.names import format_name, stem
 
 _LITS = re.compile(r"(volume|segmentation)-\d+")
 
@@ -47,7 +47,12 @@ def detect_layout(listing: Listing, by_frame: bool, keep_roles: bool) -> Pairing
     # A DICOM series with its masks among its slices.
     if len(files) < len(listing.scans) and (found := detection.one_patient(root, listing.scans)):
         return found
-    pairing = detection.run(files)
+    try:
+        pairing = detection.run(files)
+    except ConversionError:
+        if (found := detection.nifti_alone(files)) is None:
+            raise
+        pairing = found
     if pairing.fields == ["image"]:
         _warn_of_empty_labels(listing, pairing)
     return pairing
@@ -73,6 +78,18 @@ class _Detection:
                 return self._resolve(wrapper, files, str(reason))
             inner = files[0].parts[0]
             wrapper, files = wrapper / inner, [path.relative_to(inner) for path in files]
+
+    def nifti_alone(self, files: list[Path]) -> Pairing | None:
+        """The NIfTI files, if they are a dataset by themselves: the rest may be their originals."""
+        nifti = [path for path in files if format_name(path.name) == "nifti"]
+        if not 0 < len(nifti) < len(files):
+            return None
+        try:
+            pairing = self.run(nifti)
+        except ConversionError:
+            return None
+        images = self.survey.sample(pairing.files("image")).values()
+        return None if any(content.is_label for content in images) else pairing
 
     def one_patient(self, root: Path, files: list[Path]) -> Pairing | None:
         return pair_image_with_masks(root, files, self.survey)

@@ -1,0 +1,138 @@
+"""Layouts, patterns and lists take scans in any format."""
+
+import nrrd
+import numpy as np
+import pytest
+from discovery_support import attributes, image, mask, paired, write
+
+from asyncslice import SliceDataset, convert
+from asyncslice.discovery import discover
+from asyncslice.errors import ConversionError
+
+sitk = pytest.importorskip("SimpleITK")
+pytest.importorskip("pydicom")
+
+
+def write_zarr(path, voxels):
+    import zarr
+
+    axes = [{"name": name, "type": "space", "unit": "millimeter"} for name in "zyx"]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 1]}]}
+    scales = [{"version": "0.4", "axes": axes, "datasets": [level]}]
+    group = zarr.open_group(path, mode="w", zarr_format=2, attributes={"multiscales": scales})
+    group.create_array("0", data=np.ascontiguousarray(voxels.T))
+
+
+def write_series(folder, voxels):
+    folder.mkdir(parents=True, exist_ok=True)
+    writer = sitk.ImageFileWriter()
+    writer.KeepOriginalImageUIDOn()
+    writer.SetImageIO("GDCMImageIO")
+    for z in range(voxels.shape[2]):
+        pixels = sitk.GetImageFromArray(voxels[:, :, z].T)
+        tags = {
+            "0008|0060": "CT",
+            "0020|000d": "1.2.3",
+            "0020|000e": "1.2.3.4",
+            "0020|0052": "1.2.3.5",
+            "0020|0032": f"0\\0\\{z}",
+            "0020|0037": "-1\\0\\0\\0\\-1\\0",
+        }
+        for tag, value in tags.items():
+            pixels.SetMetaData(tag, value)
+        writer.SetFileName(str(folder / f"{z}.dcm"))
+        writer.Execute(pixels)
+
+
+def build(root, text):
+    """Images, and after a "|" masks, in the formats that their names tell; no ending is DICOM."""
+    for names, voxels in zip(text.split("|"), (image(), mask()), strict=False):
+        for path in (root / name for name in names.split()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix in (".nii", ".mgz"):
+                write(path, voxels)
+            elif path.suffix in (".nrrd", ".nhdr"):
+                nrrd.write(str(path), voxels, {"space": "RAS", "space directions": np.eye(3)})
+            elif path.suffix in (".mha", ".mhd"):
+                volume = sitk.GetImageFromArray(voxels.T)
+                volume.SetDirection([-1, 0, 0, 0, -1, 0, 0, 0, 1])
+                sitk.WriteImage(volume, path)
+            else:
+                (write_zarr if path.suffix == ".zarr" else write_series)(path, voxels)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("layout", "fields"),
+    [
+        ("images/{p}{i} | labels/{p}{m}", ["image=images/{patient}", "label=labels/{patient}"]),
+        ("{p}{i} | {p}_seg{m}", ["image={patient}", "label={patient}_seg"]),
+        ("{p}/ct{i} | {p}/seg{m}", ["image={patient}/ct", "label={patient}/seg"]),
+        ("{p}/ct{i} | {p}/outline{m}", None),
+        ("imagesTr/{p}_0000{i} | labelsTr/{p}{m}", None),
+    ],
+)
+def test_one_dataset_may_mix_all_formats(tmp_path, layout, fields):
+    endings = [("", ".nii"), (".mhd", ".nhdr"), (".ome.zarr", ".mgz"), (".nrrd", ".mha")]
+    expected = {f"p{n}": layout.format(p=f"p{n}", i=i, m=m) for n, (i, m) in enumerate(endings)}
+    for text in expected.values():
+        build(tmp_path, text)
+    rows = [f"{patient},{text.replace('|', ',')}" for patient, text in expected.items()]
+    (tmp_path / "list.csv").write_text("\n".join(["id,image,label", *rows]))
+    for source, field in ((tmp_path, None), (tmp_path, fields), (tmp_path / "list.csv", None)):
+        cohort = discover(source, field=field)
+        assert paired(cohort, tmp_path) == expected
+        assert [text for text in cohort.warnings if "by their voxels" not in text] == []
+
+
+@pytest.mark.filterwarnings("ignore::asyncslice.AsyncSliceWarning")
+def test_a_mixed_dataset_gives_its_voxels(tmp_path):
+    source = build(tmp_path / "in", "a/ct b/ct.mhd | a/seg.nrrd b/seg.nii")
+    dataset = SliceDataset(convert(source, tmp_path / "store").store)
+    for first in (0, 4):
+        np.testing.assert_array_equal(dataset[first + 1]["image"][0], image()[:, :, 1].T)
+        np.testing.assert_array_equal(dataset[first + 1]["label"][0], mask()[:, :, 1].T)
+
+
+def test_slicers_ending_tells_a_label_map(tmp_path):
+    expected = {p: f"{p}.nrrd | {p}.seg.nrrd" for p in "ab"}
+    for text in expected.values():
+        build(tmp_path, text)
+    for field in (None, ["image={patient}.nrrd", "label={patient}.seg.nrrd"]):
+        assert paired(discover(tmp_path, field=field), tmp_path) == expected
+
+
+def test_a_pattern_may_name_the_slices_of_a_series(tmp_path):
+    build(tmp_path, "a/CT b/CT")
+    cohort = discover(tmp_path, field="image={patient}/CT/*.dcm")
+    assert (paired(cohort, tmp_path), cohort.warnings) == ({"a": "a/CT", "b": "b/CT"}, [])
+
+
+def test_a_mask_among_the_slices_of_a_series(tmp_path):
+    build(tmp_path, "a b | a/mask.nii b/mask.nii")
+    assert paired(discover(tmp_path), tmp_path) == {p: f"{p} | {p}/mask.nii" for p in "ab"}
+    assert paired(discover(tmp_path / "a"), tmp_path) == {"a": "a | a/mask.nii"}
+
+
+@pytest.mark.parametrize("originals", ["{p}/dicom", "{p}/ct.nrrd", "{p}", "raw/{p}/series1"])
+def test_nifti_files_are_preferred_to_the_originals_beside_them(tmp_path, originals):
+    expected = {p: f"{p}/ct.nii | {p}/seg.nii" for p in ("p1", "p2")}
+    for patient, text in expected.items():
+        build(build(tmp_path, text), originals.format(p=patient))
+    cohort = discover(tmp_path)
+    assert paired(cohort, tmp_path) == expected
+    assert "Left out" in cohort.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "files", ["{p}/early {p}/late | {p}/liver.nii", "{p}/ct.nii | {p}/liver.nrrd {p}/lung.nrrd"]
+)
+def test_that_preference_loses_no_images_and_no_labels(tmp_path, files):
+    for patient in ("p1", "p2"):
+        build(tmp_path, files.format(p=patient))
+    with pytest.raises(ConversionError, match="ambiguous"):
+        discover(tmp_path)
+
+
+def test_a_zarr_image_is_one_scan(tmp_path):
+    assert list(attributes(discover(build(tmp_path, "a.ome.zarr") / "a.ome.zarr"))) == ["a"]
