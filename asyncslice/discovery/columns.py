@@ -24,6 +24,12 @@ _DOUBTFUL_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 def typed_column(cells: list[str]) -> Sequence[Cell]:
     """Booleans or numbers if every cell is one without loss, or else text. Empty cells are None."""
+    distinct = list(set(cells))
+    values = dict(zip(distinct, _typed(distinct), strict=True))
+    return list(map(values.__getitem__, cells))
+
+
+def _typed(cells: list[str]) -> Sequence[Cell]:
     numbers = ["" if cell.lower() in _MISSING else cell.translate(_NARROW) for cell in cells]
     filled = [number for number in numbers if number]
     if filled and all(cell.lower() in _BOOLEANS for cell in filled):

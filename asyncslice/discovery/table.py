@@ -116,9 +116,9 @@ def read_table(path: Path) -> Table:
     cells = max(lines * len(columns), text.count(delimiter))
     if lines > ROW_LIMIT or len(columns) > COLUMN_LIMIT or cells > CELL_LIMIT:
         raise ConversionError(
-            f"{path} has {lines:,} lines and {len(columns):,} columns. The limits are "
-            f"{ROW_LIMIT:,} lines, {COLUMN_LIMIT:,} columns and {CELL_LIMIT:,} cells. Remove what "
-            "is not needed."
+            f"{path} has {lines:,} lines, {len(columns):,} columns and {cells:,} cells. The limits "
+            f"are {ROW_LIMIT:,} lines, {COLUMN_LIMIT:,} columns and {CELL_LIMIT:,} cells. Remove "
+            "what is not needed."
         )
     key = columns.index(next(name for name in ID_COLUMNS if name in columns))
     rows, width = {}, len(columns)
@@ -130,11 +130,12 @@ def read_table(path: Path) -> Table:
                 f"{path}, line {line}, has {len(row)} cells under {width} column names. "
                 "Put quotes around cells that contain the delimiter."
             )
-        row = (row + [""] * (width - len(row)))[:width]
+        if len(row) != width:
+            row = (row + [""] * width)[:width]
         if _column_name(row[key]) == columns[key] and list(map(_column_name, row)) == columns:
             continue
         # An open quote takes the rows below it into its cell, delimiters and all.
-        if any("\n" in cell and _holds_a_row(cell, delimiter, width) for cell in row):
+        if "\n" in "".join(row) and any(_holds_a_row(cell, delimiter, width) for cell in row):
             raise ConversionError(
                 f"{path} has a cell that spans several rows, up to line {line}. Look for an "
                 "unclosed quote above it."
@@ -176,10 +177,12 @@ def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    is_plain = text.isascii() and "\0" not in text and "\x1a" not in text
+    tidy = str.strip if is_plain else clean
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            yield reader.line_num, list(map(clean, row))
+            yield reader.line_num, list(map(tidy, row))
     except csv.Error as error:
         raise ConversionError(
             f"{path}, line {reader.line_num}, is not CSV ({error}). Look for an unclosed quote."
@@ -188,9 +191,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 
 def clean(cell: str) -> str:
     """Text without invisible characters and outer spaces, and with its accents composed."""
-    if not (cell.isascii() and cell.isprintable()):
-        cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
-    return cell.strip()
+    return unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip()
 
 
 def _column_name(cell: str) -> str:
