@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing, unwrapped, walk
 from asyncslice.errors import ConversionError
-from asyncslice.formats.names import stem
+from asyncslice.formats.names import format_name, stem
 from asyncslice.formats.nifti.names import pair_files
 
 _SHOWN = 3
@@ -27,7 +27,11 @@ def some(names: Sequence[object]) -> str:
 def left_out(pairing: Pairing, listing: Listing) -> list[Path]:
     """The scans of a listing that are neither in use nor already named in a warning."""
     used = {os.path.normpath(path) for path in pairing.accounted}
-    holders = {str(Path(path).parent) for path in used} if listing.dicom else set()
+    # A DICOM folder is in use if one of its files is.
+    files = map(Path, used if listing.dicom else ())
+    holders = {
+        str(x.parent) for x in files if format_name(x.name) in (None, "dicom") and x.is_file()
+    }
 
     def is_used(scan: Path) -> bool:
         path = os.path.normpath(listing.root / scan)

@@ -152,10 +152,15 @@ def _read_folder(
     listing = walk(root).whole()
     if listing.scans == [Path()] and not listing.dicom:
         return _read_scan(root)
-    if series or (listing.scans and listing.dicom.keys() >= set(listing.scans)):
+    if series or listing.is_all_dicom():
         return _read_series(listing, series)
     pairing = None if listing.scans else pair_listed_cases(root)
-    pairing = pairing or detect_layout(listing, by_frame, keep_roles)
+    try:
+        pairing = pairing or detect_layout(listing, by_frame, keep_roles)
+    except ConversionError as error:
+        if not listing.dicom:
+            raise
+        raise ConversionError(f"{error} To read the DICOM alone, pass --series image=CT.") from None
     warn_of_left_out(pairing, listing, _TAKE_IN)
     return pairing
 
@@ -163,7 +168,7 @@ def _read_folder(
 def _read_series(listing: Listing, series: FieldPatterns | None) -> Pairing:
     root = listing.root
     pairing = pair_series(root, [root / file for file in listing.dicom_files()], series)
-    pairing.accounted |= {root / folder for folder in listing.dicom}
+    pairing.accounted |= {root / path for path in [*listing.dicom, *listing.dicom_files()]}
     warn_of_left_out(pairing, listing, "They are not DICOM. A CSV manifest can pair any formats.")
     return pairing
 

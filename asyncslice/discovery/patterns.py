@@ -10,7 +10,7 @@ from asyncslice.discovery.accounting import some
 from asyncslice.discovery.columns import typed_column
 from asyncslice.discovery.names import telling_stem
 from asyncslice.discovery.pairing import Pairing
-from asyncslice.discovery.walk import Listing, unusable, walk
+from asyncslice.discovery.walk import Listing, split_dicom_folders, unusable, walk
 from asyncslice.errors import ConversionError, UsageError
 from asyncslice.formats.names import extension, format_name, stem
 
@@ -108,7 +108,10 @@ def _walk_start(folder: Path) -> Listing:
     problem = unusable(folder)
     if problem and not problem.endswith("does not exist."):
         raise ConversionError(problem)
-    return walk(folder).whole() if folder.is_dir() else Listing(folder)
+    listing = walk(folder).whole() if folder.is_dir() else Listing(folder)
+    if listing.is_all_dicom():
+        split_dicom_folders(listing)
+    return listing
 
 
 def _find(listing: Listing, text: str) -> dict[Path, dict[str, str]]:
@@ -118,7 +121,8 @@ def _find(listing: Listing, text: str) -> dict[Path, dict[str, str]]:
     endings = (ending, ending.replace(".img", ".hdr"))
     is_dicom = format_name(text) == "dicom"
     found = {}
-    for path in listing.dicom_files() if is_dicom else listing.scans:
+    scans = listing.scans + listing.zarr_labels * ("/labels/" in text)
+    for path in listing.dicom_files() if is_dicom else scans:
         # A wrapped scan goes by its folder, or else by its file.
         names = [one.as_posix() for one in (path, listing.wrapped.get(path)) if one and one.parts]
         if ending:

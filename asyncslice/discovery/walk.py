@@ -14,8 +14,9 @@ from asyncslice.formats.names import (
     is_scan_folder,
     is_unreadable,
     is_zarr_image,
+    stem,
 )
-from asyncslice.formats.readers import data_files
+from asyncslice.formats.readers import data_files, whole_dicom_files
 
 DEPTH_LIMIT = 64
 # Links may lead to a folder again. Beyond this many entries, and ten for each distinct one, they
@@ -41,7 +42,8 @@ class Listing:
     Attributes:
         scans: A pair is listed by its header, a wrapped scan by its wrapper, and a DICOM series or
             a Zarr image by its folder, which may be the root itself.
-        dicom: The folders among `scans` that hold DICOM, each with the names of its files.
+        dicom: The folders that hold DICOM, each with the names of its files.
+        zarr_labels: The label maps inside the Zarr images.
         wrapped: By wrapper among `scans`, the scan in it.
         empty: The folders without scans.
         unreadable: What looks like a scan, but has no reader.
@@ -51,6 +53,7 @@ class Listing:
     root: Path
     scans: list[Path] = field(default_factory=list)
     dicom: dict[Path, list[str]] = field(default_factory=dict)
+    zarr_labels: list[Path] = field(default_factory=list)
     wrapped: dict[Path, Path] = field(default_factory=dict)
     empty: list[Path] = field(default_factory=list)
     unreadable: list[Path] = field(default_factory=list)
@@ -63,6 +66,15 @@ class Listing:
             raise ConversionError(self.problems[0] + more)
         return self
 
+    def is_all_dicom(self) -> bool:
+        """Whether there are scans, and all are DICOM."""
+        others = (scan for scan in self.scans if scan not in self.dicom)
+        return bool(self.scans) and all(map(self.is_dicom_file, others))
+
+    def is_dicom_file(self, scan: Path) -> bool:
+        """Whether a scan is one file of a DICOM folder."""
+        return scan.parent in self.dicom and format_name(scan.name) in (None, "dicom")
+
     def dicom_files(self) -> list[Path]:
         """The files in the DICOM folders, relative to the root."""
         return [folder / name for folder, names in self.dicom.items() for name in names]
@@ -73,8 +85,26 @@ def walk(root: Path, depth: int | None = None) -> Listing:
     walker = _Walker(root, depth)
     walker.visit(Path(), ())
     listing = walker.listing
+    if listing.dicom and not listing.is_all_dicom():
+        split_dicom_folders(listing)
     listing.scans.sort(key=lambda path: path.parts)
     return listing
+
+
+def split_dicom_folders(listing: Listing) -> None:
+    """List by file the DICOM folders that hold whole scans, such as a SEG for each patient.
+
+    A folder with one such file and nothing else, as in p1/SEG/1-1.dcm, has the telling name.
+    """
+    names = {stem(scan.name) for scan in listing.scans}
+    crowded = {scan.parent for scan in listing.scans if scan not in listing.dicom}
+    scans = []
+    for scan in listing.scans:
+        files = whole_dicom_files(listing.root / scan) if scan in listing.dicom else []
+        if len(files) == 1 and scan.parts and scan not in crowded:
+            files = files if stem(files[0].name) in names else []
+        scans += sorted(scan / file.name for file in files) or [scan]
+    listing.scans = scans
 
 
 def unwrapped(path: Path) -> Path:
@@ -136,6 +166,8 @@ class _Walker:
         names = [entry.name for entry in entries]
         if is_zarr_image(folder, names):
             listing.scans.append(relative)
+            inside = (folder / "labels").glob("[!.]*/") if "labels" in names else ()
+            listing.zarr_labels += [relative / "labels" / path.name for path in inside]
             return
         zarr = _zarr_node(folder, names)
         if zarr == "array":

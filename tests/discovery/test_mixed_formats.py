@@ -4,6 +4,7 @@ import nrrd
 import numpy as np
 import pytest
 from discovery_support import attributes, image, mask, paired, write
+from support import REAL
 
 from asyncslice import SliceDataset, convert
 from asyncslice.discovery import discover
@@ -11,6 +12,7 @@ from asyncslice.errors import ConversionError
 
 sitk = pytest.importorskip("SimpleITK")
 pytest.importorskip("pydicom")
+SEG = REAL.parent / "formats" / "dicom_seg" / "liver.dcm"
 
 
 def write_zarr(path, voxels):
@@ -132,6 +134,33 @@ def test_that_preference_loses_no_images_and_no_labels(tmp_path, files):
         build(tmp_path, files.format(p=patient))
     with pytest.raises(ConversionError, match="ambiguous"):
         discover(tmp_path)
+
+
+@pytest.mark.parametrize("ids", ["a", "ab"])
+@pytest.mark.parametrize(
+    ("files", "fields"),
+    [
+        ("images/{p}.nii | labels/{p}.dcm", ["image=images/{patient}", "label=labels/{patient}"]),
+        ("{p}/ct.nii | {p}/seg.dcm", ["image={patient}/ct", "label={patient}/seg"]),
+    ],
+)
+def test_a_dicom_file_may_be_a_whole_scan(tmp_path, files, fields, ids):
+    if not SEG.exists():
+        pytest.skip("../shared/data/formats is absent")
+    for patient in ids:
+        scan, label = files.format(p=patient).split(" | ")
+        (build(tmp_path, scan) / label).parent.mkdir(exist_ok=True)
+        (tmp_path / label).symlink_to(SEG)
+    for field in (None, fields):
+        cohort = discover(tmp_path, field=field)
+        assert paired(cohort, tmp_path) == {patient: files.format(p=patient) for patient in ids}
+        assert cohort.warnings == []
+
+
+def test_a_pattern_reaches_the_labels_inside_a_zarr_image(tmp_path):
+    write_zarr(build(tmp_path, "a.zarr") / "a.zarr/labels/cells", mask())
+    cohort = discover(tmp_path, field=["image={patient}", "label={patient}.zarr/labels/cells"])
+    assert paired(cohort, tmp_path) == {"a": "a.zarr | a.zarr/labels/cells"}
 
 
 def test_a_zarr_image_is_one_scan(tmp_path):
