@@ -13,6 +13,7 @@ from asyncslice.errors import (
 )
 
 if TYPE_CHECKING:
+    from asyncslice import augment
     from asyncslice.conversion import convert
     from asyncslice.dataset.dataset import SliceDataset
     from asyncslice.dataset.sample_info import get_sample_info
@@ -34,6 +35,7 @@ __all__ = [
     "UsageError",
     "VolumeWriter",
     "WorkerError",
+    "augment",
     "convert",
     "get_sample_info",
 ]
@@ -53,6 +55,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:
+        if name == "augment":
+            return import_module(f"{__name__}.augment")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -41,6 +41,11 @@ class Geometry:
         width, height = (size for axis, size in enumerate(self.shape) if axis != cut)
         return self.shape[cut], height, width
 
+    def stack_affine(self, plane: str) -> Array:
+        """From a slice's (column, row, position, 1) in `plane` to the world."""
+        cut = self.planes[plane]
+        return np.array(self.affine)[:, [*(axis for axis in range(3) if axis != cut), cut, 3]]
+
     def is_flipped(self, plane: str) -> bool:
         """Whether stored slices run against the source file's, so that the last is its first."""
         return (self.planes[plane], -1) in self.orientation

@@ -4,23 +4,40 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
 
-from asyncslice.checks import names, whole_number
+from asyncslice.augment import Step
+from asyncslice.checks import names, require_known, whole_number
+from asyncslice.dataset.classes import ClassesOption, class_values, label_field, map_classes
+from asyncslice.dataset.draws import fresh_key
 from asyncslice.dataset.index import make_index, sample_indices
-from asyncslice.dataset.patient import list_reads, run_read
-from asyncslice.dataset.reading import OpenPatients
-from asyncslice.dataset.recipe import NormalizeOption, PadOption, SizeOption, make_recipe
+from asyncslice.dataset.open_patients import OpenPatients
+from asyncslice.dataset.reading import Reading
+from asyncslice.dataset.recipe import (
+    NormalizeOption,
+    PadOption,
+    RecipeOptions,
+    ResizeOption,
+    SizeOption,
+    SpacingOption,
+    make_recipe,
+    settle_options,
+    slice_shapes,
+)
 from asyncslice.dataset.records import slice_records
+from asyncslice.dataset.runner import Runner
 from asyncslice.dataset.sample_info import SampleInfo, Transform, apply_transforms
 from asyncslice.dataset.splits import split_samples
+from asyncslice.dataset.tiles import check_tiled, make_tiles
+from asyncslice.dataset.volumes import resampled_volumes
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import Ranks
 from asyncslice.order.keyed_random import KeyedRandom
 from asyncslice.order.partition import balance_by_weight
+from asyncslice.read.execution import warn_without_kernel
 from asyncslice.sources.base import Source
 from asyncslice.sources.function import FunctionSource, Load
 from asyncslice.sources.stored import StoreSource
@@ -32,22 +49,15 @@ if TYPE_CHECKING:
 Slices = Mapping[Any, Iterable[int] | int]
 
 
-class SampleOptions(TypedDict, total=False):
+class SampleOptions(RecipeOptions, total=False):
     """The options of `SliceDataset` that hold for every source."""
 
     patients: Iterable[str] | None
-    fields: Iterable[str] | None
-    context: int
-    size: SizeOption
-    normalize: NormalizeOption
-    dtypes: Mapping[str, Any] | None
     transform: Transform | None
-    pad: PadOption
-    attributes: Iterable[str] | None
 
 
 class SliceDataset:
-    """The 2D slices of a store, as a picklable map-style dataset.
+    """The slices or 3D patches of a store, as a picklable map-style dataset.
 
     A sample is a dict with a (C, H, W) array per field, `patient` and `slice`, the index in the
     source file. Methods that return datasets leave this one as it is.
@@ -60,13 +70,18 @@ class SliceDataset:
         plane: One of the stored planes; by default the first.
         context: Neighbours on each side to stack as channels of the image fields.
         size: (height, width) to crop or pad to about the centre, or "max" for the largest slice.
-        normalize: "zscore", "minmax", "percentile", a (low, high) window, or those by field.
+            (depth, height, width) gives (C, D, H, W) patches, each centred on its slice.
+        spacing: The voxel size in millimetres to resample to, or "median". None keeps an axis.
+        resize: (height, width) to stretch slices to; or n, to scale and pad them to n x n.
+        classes: New label values by name, wildcard or value. All others become 0.
+        normalize: "zscore", "minmax", "percentile", a (low, high) window, a list of windows to get
+            as channels, what `foreground_statistics` returned, or those by field or channel.
         dtypes: Types by field. Images default to float32, labels to the smallest that fits.
         transform: A function from a sample to a sample.
         storage_options: Credentials and settings for a URL.
         pad: The delivered value of padding, for images or by field. By default the volume's
             minimum for images and 0 for labels.
-        attributes: Patient attributes to put into each sample.
+        attributes: Patient attributes, "affine" or "spacing" to put into each sample.
         cache_dir: For a URL, a folder that keeps fetched chunks.
         cache_size: The most bytes that `cache_dir` may hold.
 
@@ -93,6 +108,9 @@ class SliceDataset:
         attributes: Iterable[str] | None = None,
         cache_dir: Location | None = None,
         cache_size: int | None = None,
+        spacing: SpacingOption = None,
+        resize: ResizeOption = None,
+        classes: ClassesOption = None,
     ) -> None:
         if isinstance(store, str | os.PathLike):
             storage = locate(store, storage_options, cache_dir, cache_size)
@@ -103,23 +121,33 @@ class SliceDataset:
                 "your own code loads, use SliceDataset.from_function; in place of torch's Subset "
                 "and random_split, use dataset.select and dataset.split."
             )
-        self.source = store
+        warn_without_kernel()
+        self._unmapped = store
         self.index = make_index(store, slices, patients)
-        distinct = self.index.distinct_patients()
-        self.recipe = make_recipe(
-            store,
-            distinct,
+        self.transforms: tuple[Transform, ...] = () if transform is None else (_checked(transform),)
+        options = RecipeOptions(
             fields=fields,
             context=context,
             size=size,
+            spacing=spacing,
+            resize=resize,
+            classes=classes,
             normalize=normalize,
             pad=pad,
             dtypes=dtypes,
             attributes=attributes,
         )
-        self.transforms: tuple[Transform, ...] = () if transform is None else (_checked(transform),)
-        self._open = OpenPatients(store, self.recipe)
-        if not store.loads_volumes and (dtypes or pad is not None):
+        self._configure(options, ())
+
+    def _configure(self, options: RecipeOptions, steps: tuple[Step, ...]) -> None:
+        distinct = self.index.distinct_patients()
+        self.source = map_classes(self._unmapped, options.get("classes"))
+        self._options = settle_options(self.source, distinct, options)
+        self.recipe = make_recipe(self.source, distinct, self._options, steps)
+        if self.index.tiles is not None:
+            check_tiled(self.source, self.recipe)
+        self._open = OpenPatients(self.source, self.recipe)
+        if not self.source.loads_volumes and (options["dtypes"] or options["pad"] is not None):
             for patient in distinct.tolist():  # Refuse a lossy cast now, not in mid-epoch.
                 self._open.open_anew(patient)
 
@@ -143,7 +171,7 @@ class SliceDataset:
         return await asyncio.to_thread(lambda: cls(source, slices=slices, **options))
 
     @classmethod
-    def from_nifti(
+    def from_files(
         cls,
         source: Location,
         *,
@@ -154,20 +182,35 @@ class SliceDataset:
         label: str | Sequence[str] | None = None,
         nan: float | None = None,
         trust_voxel_order: bool = False,
+        resample: bool = False,
+        allow_unlabelled: bool = False,
+        frames: str | None = None,
+        series: "FieldPatterns | None" = None,
+        attribute_table: Location | None = None,
         **options: Unpack[SampleOptions],
     ) -> Self:
-        """Read NIfTI files as they are, a whole volume at a time.
+        """Read scans of any format as they are, a whole volume at a time.
 
-        `source`, `plane`, `orient`, `field`, `label`, `nan` and `trust_voxel_order` mean what
-        they do to the converter, and the samples are those that its store would give.
+        The arguments mean what they do to the converter, and the samples are those that its store
+        would give. `attribute_table` is the converter's `attributes`.
         """
         from asyncslice.alignment import ReadOptions
         from asyncslice.discovery import discover
         from asyncslice.sources.files import FileSource
 
-        reading = ReadOptions((plane or "axial",), orient, nan, trust_voxel_order)
-        files = FileSource(discover(source, field=field, label=label), reading)
-        return cls(files, slices=slices, **options)
+        reading = ReadOptions((plane or "axial",), orient, nan, trust_voxel_order, resample)
+        cohort = discover(
+            source,
+            field=field,
+            label=label,
+            allow_unlabelled=allow_unlabelled,
+            attributes=attribute_table,
+            frames=frames,
+            series=series,
+        )
+        return cls(FileSource(cohort, reading), slices=slices, **options)
+
+    from_nifti = from_files
 
     @classmethod
     def from_function(
@@ -206,6 +249,22 @@ class SliceDataset:
         named = self.source.class_names.get(next(iter(self.source.labels), ""), {})
         return {int(value): name for value, name in named.items()}
 
+    @property
+    def ignore_value(self) -> int | None:
+        """The first label field's value for voxels that nobody annotated, if it has one."""
+        return self.source.ignore_values.get(next(iter(self.source.labels), ""))
+
+    def class_values(self, classes: Iterable[Any], field: str | None = None) -> list[int]:
+        """The label values that some names, wildcards and values stand for."""
+        return class_values(self.source, label_field(self.source, field), classes)
+
+    def sample_shapes(self) -> Array | None:
+        """Each sample's height and width; None if only loading can tell."""
+        if self.source.shapes is None:
+            return None
+        patients, places = np.unique(self.index.patients, return_inverse=True)
+        return slice_shapes(self.source, patients, self.recipe)[places]  # type: ignore[no-any-return]
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -214,9 +273,9 @@ class SliceDataset:
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no index {number} in a dataset of {len(self)} slices.")
         patient = self._open.get(self.index.patients.item(number))
-        sample = patient.blank_sample(self.index.slices.item(number))
-        for read in list_reads([(number, patient, sample["slice"], sample)]):
-            run_read(read)
+        keys = fresh_key() if self.recipe.steps else None
+        reading = Reading(self.recipe, self.index, [number], [patient], keys, Runner())
+        (sample,) = reading.into_samples()
         info = SampleInfo(0, None, lambda field: self._open.volumes(patient).get(field))
         return apply_transforms(self.transforms, sample, info)
 
@@ -230,11 +289,56 @@ class SliceDataset:
             "fields": list(self.fields or ()),
             "context": self.recipe.context,
             "size": self.recipe.size,
-            "normalize": self.recipe.normalize.named or self.recipe.normalize.images,
+            "spacing": self._options["spacing"],
+            "resize": self.recipe.resize,
+            "classes": self._options["classes"],
+            "normalize": self._options["normalize"],
+            "augment": list(self.recipe.steps),
             "transforms": [getattr(one, "__name__", type(one).__name__) for one in self.transforms],
         }
-        parts += [f"{name}={value!r}" for name, value in shown.items() if value]
+        parts += [f"{name}={value!r}" for name, value in shown.items() if _is_set(value)]
         return f"SliceDataset({', '.join(parts)})"
+
+    def with_options(self, **options: Unpack[RecipeOptions]) -> Self:
+        """The same samples, with some of the options that shape them changed."""
+        for name in options:
+            require_known("option", name, RecipeOptions.__annotations__, "with_options")
+        changed = copy.copy(self)
+        changed._configure(self._options | options, self.recipe.steps)
+        grids = [(one.size, one.spacing, one.resize) for one in (self.recipe, changed.recipe)]
+        if self.index.tiles is not None and grids[0] != grids[1]:
+            raise UsageError("Tiles depend on size, spacing and resize. Set those before tiles().")
+        return changed
+
+    def augment(self, *steps: Step) -> Self:
+        """Add steps from `asyncslice.augment`. They run inside the read, before any transform."""
+        if self.transforms:
+            raise UsageError(
+                "The built-in steps run before any transform, so call augment before map, and use "
+                "map in place of transform=."
+            )
+        augmented = copy.copy(self)
+        augmented._configure(self._options, (*self.recipe.steps, *steps))
+        return augmented
+
+    def tiles(self, overlap: float = 0.5) -> Self:
+        """Windows of `size` that cover each slice or, in 3D, each patient.
+
+        Samples gain `tile`: where the window begins on the resampled grid, by axis of `size`.
+        """
+        tiled = copy.copy(self)
+        tiled.index = make_tiles(self.source, self.index, self.recipe, overlap)
+        return tiled
+
+    def volume(self, patient: str) -> dict[str, Array]:
+        """A patient's whole (C, D, H, W) fields, in the stored orientation.
+
+        Spacing, resizing, classes and normalisation apply. `size`, steps and transforms do not.
+        """
+        require_known("patient", patient, self.patients, "the dataset")
+        opened = self._open.get(self.source.patients.index(patient))
+        resize = self.recipe.resize
+        return resampled_volumes(opened, resize if isinstance(resize, int) else None)
 
     def map(self, fn: Transform) -> Self:
         """Apply `fn` to each sample as it is read, after the transforms so far."""
@@ -313,3 +417,7 @@ def _checked(transform: Transform) -> Transform:
             "chain several, call dataset.map once for each."
         )
     return transform
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or bool(value)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -16,16 +16,28 @@ from asyncslice.sources.base import Source
 
 @dataclass(frozen=True)
 class SliceIndex:
-    """For each sample, the source's patient number and the slice's index in the source file."""
+    """For each sample, the source's patient number and the slice's index in the source file.
+
+    Attributes:
+        tiles: If the samples are tiles, the (position, row, column) at which each begins.
+    """
 
     patients: Array
     slices: Array
+    tiles: Array | None = None
 
     def __len__(self) -> int:
         return len(self.slices)
 
     def take(self, chosen: Array) -> "SliceIndex":
-        return SliceIndex(self.patients[chosen], self.slices[chosen])
+        tiles = None if self.tiles is None else self.tiles[chosen]
+        return SliceIndex(self.patients[chosen], self.slices[chosen], tiles)
+
+    def tiled(self, samples: Array, slices: Array, tiles: Array) -> "SliceIndex":
+        """An index of tiles, each of which comes from one of these samples."""
+        return replace(
+            self.take(samples), slices=slices.astype(np.int32), tiles=tiles.astype(np.int32)
+        )
 
     def distinct_patients(self) -> Array:
         """In the order of first appearance."""
@@ -49,6 +61,8 @@ class SliceIndex:
         digest = hashlib.blake2b(ascii((source.plane, people)).encode(), digest_size=8)
         digest.update(self.patient_ranks().astype("<i4").tobytes())
         digest.update(self.slices.astype("<i4").tobytes())
+        if self.tiles is not None:
+            digest.update(self.tiles.astype("<i4").tobytes())
         return digest.hexdigest()
 
 

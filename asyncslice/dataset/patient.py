@@ -1,89 +1,92 @@
-"""An opened patient, and the reads that make its samples."""
+"""An opened patient: all that a read plan needs of it, in a form that is quick to join."""
 
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import math
+from functools import cached_property
 
 import numpy as np
 
 from asyncslice.checks import require_known
-from asyncslice.dataset.field import FieldReader
+from asyncslice.dataset.field import Field
+from asyncslice.dataset.foreground_search import search_outputs
+from asyncslice.dataset.placement import make_frame
 from asyncslice.dataset.recipe import Recipe
 from asyncslice.grid import Array
-from asyncslice.sources.base import WAITING_THREADS, Source
-
-Sample = dict[str, Any]
+from asyncslice.read.plan import NEIGHBOURS
+from asyncslice.sources.base import Source
 
 
 class Patient:
-    """A patient's fields, ready to read. Making one loads the volumes of a source that must."""
+    """Making one loads the volumes of a source that must.
+
+    Attributes:
+        stacks: Those of the fields, and then a label map that only a `Crop` looks at.
+        frame: Its geometry, as the bytes of one FRAME.
+        outputs: The bytes of one sample's outputs. Stacks and targets count through its fields.
+        signature: The name, type and shape of each field of a sample.
+    """
 
     def __init__(self, source: Source, recipe: Recipe, number: int) -> None:
         self.id = source.patients[number]
-        stacks = source.open(number, recipe.fields)
+        self._source, self._recipe = source, recipe
+        wanted = recipe.fields
+        if wanted and recipe.crop and recipe.crop.foreground and source.labels[0] not in wanted:
+            wanted = (*wanted, source.labels[0])
+        self._stacks = source.open(number, wanted)
         if recipe.fields is None:
-            recipe.check_names(stacks, source.name)
+            recipe.check_names(source, self._stacks)
+        self.stacks = list(self._stacks.values())
         self.fields = {
-            name: FieldReader(stack, recipe, name, name in source.labels, self.id)
-            for name, stack in stacks.items()
+            name: Field(source, recipe, number, name, self._stacks[name])
+            for name in recipe.fields or self._stacks
         }
-        self._latency_bound = source.latency_bound
-        self.held_bytes = sum(stack.held_bytes for stack in stacks.values())
-        self.signature = tuple(
-            (name, one.dtype.name, one.shape) for name, one in self.fields.items()
-        )
+        self.held_bytes = sum(stack.held_bytes for stack in self.stacks)
         known = source.attributes(number) if recipe.attributes else {}
         self.attributes = {name: known.get(name) for name in recipe.attributes}
 
-    def blank_sample(self, index: int) -> Sample:
-        """The sample of slice `index`, with arrays that are yet to be filled."""
-        arrays = {name: np.empty(one.shape, one.dtype) for name, one in self.fields.items()}
-        return {**arrays, "patient": self.id, "slice": index, **self.attributes}
+        self.flipped = self.stacks[0].flipped
+        self.layout = recipe.layout(source, number, self.stacks[0].shape[1:])
+        self.frame = make_frame(self.layout, self.flipped, recipe)
+        self.classes = np.concatenate([field.classes for field in self.fields.values()])
+        self.signature: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
+        parts, first_class = [], 0
+        for place, (name, field) in enumerate(self.fields.items()):
+            outputs, shape = self._sample_outputs(field)
+            outputs["stack"] = outputs["target"] = place
+            outputs["first_class"] = first_class
+            first_class += len(field.classes)
+            parts.append(outputs)
+            self.signature += ((name, field.dtype.name, shape),)
+        self.has_depth = bool(recipe.context) or len(recipe.size) == 3
+        self.sample_voxels = sum(math.prod(shape) for _, _, shape in self.signature)
+        self.output_count = sum(map(len, parts))
+        self.outputs = b"".join(part.tobytes() for part in parts)
 
-    def advise(self, index: int) -> None:
-        """Have the system fetch a sample's chunks in the background."""
-        for reader in self.fields.values():
-            for position in reader.positions(index):
-                reader.stack.advise(position)
+    @cached_property
+    def search(self) -> tuple[Array, Array]:
+        """The outputs and class table that find a labelled voxel in a slice."""
+        name = self._source.labels[0]
+        where = f"patient {self.id!r}, which Crop(foreground=...) needs one of"
+        require_known("label field", name, self._stacks, where)
+        ignore = self._source.ignore_values.get(name)
+        outputs, classes = search_outputs(self._stacks[name], self._recipe.crop_classes, ignore)
+        outputs["stack"] = list(self._stacks).index(name)
+        return outputs, classes
 
-    def read_volume(self, field: str) -> tuple[Array, int]:
-        """A read-only (C, Z, H, W) array, in which Z is the sample's `slice`; and bytes fetched."""
-        require_known("field", field, self.fields, "the dataset")
-        reader = self.fields[field]
-        slices = np.empty((reader.depth, *reader.slice_shape), reader.dtype)
-        positions = map(reader.position, range(reader.depth))
-        with ThreadPoolExecutor(WAITING_THREADS) as pool:
-            fetched = sum(
-                (pool.map if self._latency_bound else map)(reader.fill, positions, slices)
-            )
-        slices.flags.writeable = False
-        return np.moveaxis(slices, 0, 1), fetched
-
-
-# The sample that wants it (for messages), whom to ask, the position, and where the slice goes.
-Read = tuple[int, FieldReader, int, list[Array]]
-
-
-def list_reads(wanted: Iterable[tuple[int, Patient, int, Mapping[str, Array]]]) -> list[Read]:
-    """The reads for (sample, patient, slice, arrays to fill). Each slice is decoded only once."""
-    reads: dict[tuple[FieldReader, int], Read] = {}
-    for sample, patient, index, arrays in wanted:
-        for name, reader in patient.fields.items():
-            if reader.context:
-                out = arrays[name].reshape(-1, *reader.slice_shape)
-                targets = list(zip(reader.positions(index), out, strict=True))
-            else:
-                targets = [(reader.position(index), arrays[name])]
-            for position, target in targets:
-                read = reads.setdefault((reader, position), (sample, reader, position, []))
-                read[3].append(target)
-    return list(reads.values())
-
-
-def run_read(read: Read) -> int:
-    """Carry out a read, and count the bytes fetched."""
-    _, reader, position, targets = read
-    fetched = reader.fill(position, targets[0])
-    for other in targets[1:]:
-        other[...] = targets[0]
-    return fetched
+    def _sample_outputs(self, field: Field) -> tuple[Array, tuple[int, ...]]:
+        recipe, layout = self._recipe, self.layout
+        context = 0 if field.is_label else recipe.context
+        depth, height, width = layout.size.tolist()
+        outputs = field.outputs(
+            (depth + 2 * context, height, width),
+            may_pad=bool(recipe.steps) or bool((layout.size > layout.resampled).any()),
+        )
+        outputs["matrix"] = 0
+        outputs["step_count"] = 0 if field.is_label else len(recipe.intensity_steps)
+        if len(recipe.size) == 3:
+            return outputs, (len(outputs), depth, height, width)
+        # Each neighbour has all channels before the next one's begin.
+        outputs["matrix"][:, 0, 3] = -context
+        outputs["flags"] |= NEIGHBOURS
+        outputs["start"] = np.arange(len(outputs)) * height * width
+        outputs["plane_stride"] = len(outputs) * height * width
+        return outputs, (len(outputs) * (2 * context + 1), height, width)

@@ -3,54 +3,124 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from asyncslice.augment import Crop, Elastic, Flip, Step
+from asyncslice.augment.intensity import IntensityStep
 from asyncslice.checks import listing, names, require_known, whole_number
+from asyncslice.dataset.classes import ClassesOption, class_values, label_field
+from asyncslice.dataset.layout import (
+    MAX_SAMPLE_VOXELS,
+    Layout,
+    MedianSpacing,
+    Spacing,
+    median_spacing,
+    require_voxels,
+)
+from asyncslice.dataset.normalization import Rule, is_statistics, parse_rules
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.sources.base import Source
 
-METHODS = ("zscore", "minmax", "percentile")
 RESERVED = ("patient", "slice")
+BUILT_IN = ("affine", "spacing")
 
-Normalization = str | tuple[float, float]
-NormalizeOption = str | Sequence[float] | Mapping[str, str | Sequence[float] | None] | None
+NormalizeOption = str | Sequence[Any] | Mapping[str, Any] | None
 SizeOption = Sequence[int] | Literal["max"] | None
+SpacingOption = Sequence[float | None] | Literal["median"] | None
+ResizeOption = Sequence[int] | int | None
 PadOption = float | Mapping[str, float] | None
 
 
+class RecipeOptions(TypedDict, total=False):
+    """The options of `SliceDataset` that shape a sample."""
+
+    fields: Iterable[str] | None
+    context: int
+    size: SizeOption
+    spacing: SpacingOption
+    resize: ResizeOption
+    classes: ClassesOption
+    normalize: NormalizeOption
+    dtypes: Mapping[str, Any] | None
+    pad: PadOption
+    attributes: Iterable[str] | None
+
+
 @dataclass(frozen=True)
-class ByField:
-    """An option given per field, or once for all images."""
+class ByName:
+    """An option given per field or channel, or once for all images."""
 
     named: dict[str, Any]
     images: Any = None
 
-    def get(self, field: str, is_label: bool) -> Any:
-        return self.named.get(field, None if is_label else self.images)
+    def get(self, field: str, is_label: bool, channel: str | None = None) -> Any:
+        of_field = self.named.get(field, None if is_label else self.images)
+        return of_field if channel is None or is_label else self.named.get(channel, of_field)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How stored slices become samples. `fields` is None where only loading can tell them."""
+    """How stored slices become samples.
+
+    Attributes:
+        fields: None where only loading can tell them.
+        size: Two numbers for slices and three for patches; none keeps each slice's own.
+        attributes: The patients' own. Those that are built in are in `geometry`.
+        crop_classes: The values that a `Crop` centres on, unless those are all.
+    """
 
     fields: tuple[str, ...] | None
     context: int
-    size: tuple[int, int] | None
-    normalize: ByField
-    pad: ByField
+    size: tuple[int, ...]
+    spacing: Spacing | None
+    resize: tuple[int, int] | int | None
+    normalize: ByName
+    pad: ByName
     dtypes: dict[str, np.dtype[Any]]
     attributes: tuple[str, ...]
+    geometry: tuple[str, ...]
+    steps: tuple[Step, ...]
+    crop_classes: list[int] | None
 
-    def check_names(self, fields: Iterable[str], where: str) -> None:
+    @cached_property
+    def crop(self) -> Crop | None:
+        """The step that moves the window, if there is one."""
+        return next((step for step in self.steps if isinstance(step, Crop)), None)
+
+    @cached_property
+    def intensity_steps(self) -> list[tuple[int, IntensityStep]]:
+        """Each with its place among all steps."""
+        return [pair for pair in enumerate(self.steps) if isinstance(pair[1], IntensityStep)]  # type: ignore[misc]
+
+    def layout(self, source: Source, patient: int, shape: Sequence[int] | None = None) -> Layout:
+        """Where a patient's samples lie. Give its stack's `shape` if the source has to load."""
+        if shape is None:
+            assert source.depths is not None and source.shapes is not None
+            shape = [source.depths.item(patient), *source.shapes[patient].tolist()]
+        return Layout(source, patient, shape, self.spacing, self.resize, self.size)
+
+    def rules(self, source: Source, field: str, channel: int) -> tuple[Rule, ...] | None:
+        """How a channel is normalised. Each rule makes a channel of the sample."""
+        named = source.channel_names.get(field, ())
+        name = named[channel] if channel < len(named) else None
+        return self.normalize.get(field, field in source.labels, name)  # type: ignore[no-any-return]
+
+    def check_names(self, source: Source, fields: Iterable[str]) -> None:
         """Refuse options for fields that do not exist, and keys that a sample would hold twice."""
-        fields = tuple(fields)
-        for name in (*self.normalize.named, *self.pad.named, *self.dtypes):
+        fields, where = tuple(fields), source.name
+        for name in (*self.pad.named, *self.dtypes):
             require_known("field", name, fields, where)
-        keys = [*fields, *self.attributes, *RESERVED]
+        images = [name for name in fields if name not in source.labels]
+        channels = [one for name in images for one in source.channel_names.get(name, ())]
+        kind = "field or channel" if channels else "field"
+        for name in self.normalize.named:
+            require_known(kind, name, (*fields, *channels), where)
+        keys = [*fields, *self.attributes, *self.geometry, *RESERVED]
         if twice := {key for key in keys if keys.count(key) > 1}:
             raise UsageError(
                 f"A sample from {where} would hold {listing(sorted(twice))} twice. Fields and "
@@ -58,45 +128,126 @@ class Recipe:
             )
 
 
+def settle_options(source: Source, patients: Array, options: RecipeOptions) -> RecipeOptions:
+    """Work out what depends on the dataset's `patients`, so that its parts will share it."""
+    settled = options.copy()
+    for key in ("fields", "attributes"):
+        if (value := settled.get(key)) is not None:
+            settled[key] = names(value)  # type: ignore[arg-type]
+    if _is_word(settled.get("spacing"), "median"):
+        settled["spacing"] = median_spacing(source, patients)
+    if _is_word(settled.get("size"), "max"):
+        if source.shapes is None:
+            raise UsageError(
+                f'size="max" needs every slice shape, which {source.name} tells only by loading. '
+                "Give size=(height, width), or convert the scans to a store."
+            )
+        recipe = make_recipe(source, patients, {**settled, "size": None}, ())
+        settled["size"] = slice_shapes(source, patients, recipe).max(axis=0, initial=1).tolist()
+    return settled
+
+
+def slice_shapes(source: Source, patients: Array, recipe: Recipe) -> Array:
+    """The height and width of each of some patients' samples. The source must know its shapes."""
+    assert source.shapes is not None
+    if recipe.size:
+        return np.broadcast_to(recipe.size[-2:], (len(patients), 2))
+    if not (recipe.spacing or recipe.resize):
+        return source.shapes[patients]  # type: ignore[no-any-return]
+    sizes = [recipe.layout(source, patient).size[1:] for patient in patients.tolist()]
+    return np.array(sizes, np.int64).reshape(-1, 2)
+
+
 def make_recipe(
-    source: Source,
-    patients: Array,
-    *,
-    fields: str | Iterable[str] | None,
-    context: int,
-    size: SizeOption,
-    normalize: NormalizeOption,
-    pad: PadOption,
-    dtypes: Mapping[str, Any] | None,
-    attributes: str | Iterable[str] | None,
+    source: Source, patients: Array, options: RecipeOptions, steps: tuple[Step, ...]
 ) -> Recipe:
-    """Check a dataset's options. `patients` are the distinct ones that it holds."""
+    """Check a dataset's settled options. `patients` are the distinct ones that it holds."""
+    dtypes, size = options.get("dtypes"), _size(options.get("size"))
     if not isinstance(dtypes, Mapping | None):
         raise UsageError(
             f"dtypes must map fields to types, as in {{'image': 'int16'}}: {dtypes!r}."
         )
+    attributes, geometry = _attributes(source, patients, names(options.get("attributes") or ()))
     recipe = Recipe(
-        fields=_fields(source, fields),
-        context=whole_number("context", context),
-        size=_size(source, patients, size),
-        normalize=_by_field(normalize, _normalization),
-        pad=_by_field(pad, _pad_value),
+        fields=_fields(source, options.get("fields")),
+        context=whole_number("context", options.get("context", 0)),
+        size=size,
+        spacing=_spacing(options.get("spacing"), size),
+        resize=_resize(options.get("resize")),
+        normalize=_by_name(options.get("normalize"), parse_rules),
+        pad=_by_name(options.get("pad"), _pad_value),
         dtypes={name: _dtype(name, value) for name, value in (dtypes or {}).items()},
-        attributes=names(attributes or ()),
+        attributes=attributes,
+        geometry=geometry,
+        steps=steps,
+        crop_classes=_check_steps(source, steps, size),
     )
-    if source.fields is not None:
-        recipe.check_names(source.fields, source.name)
-    if labels := [name for name in source.labels if recipe.normalize.named.get(name)]:
-        raise UsageError(f"{listing(labels)} is a label map, which cannot be normalised.")
-    if len(patients):
-        for name in recipe.attributes:
-            require_known("attribute", name, source.attributes(int(patients[0])), source.name)
+    _check_together(source, recipe)
+    if len(patients) and geometry:
+        source.geometry(patients.item(0))  # Refuse now a source that has none.
+    if recipe.spacing or (recipe.resize and source.shapes is not None):
+        for patient in patients.tolist():
+            source.geometry(patient) if source.shapes is None else recipe.layout(source, patient)
     for name in recipe.fields or ():
         if name in source.labels and name not in recipe.dtypes:
             known = source.label_dtype(name)
             if known is not None:
                 recipe.dtypes[name] = known
     return recipe
+
+
+def _check_together(source: Source, recipe: Recipe) -> None:
+    if source.fields is not None:
+        recipe.check_names(source, source.fields)
+    if labels := [name for name in source.labels if recipe.normalize.named.get(name)]:
+        raise UsageError(f"{listing(labels)} is a label map, which cannot be normalised.")
+    if recipe.spacing and recipe.resize:
+        raise UsageError("spacing and resize both set the voxel size. Give only one of them.")
+    if recipe.context and len(recipe.size) == 3:
+        raise UsageError("context is for slices. A 3D size has its neighbours already.")
+    for name, dtype in recipe.dtypes.items():
+        is_image = name not in source.labels and name in (recipe.fields or [name])
+        if recipe.intensity_steps and is_image and dtype.kind != "f":
+            raise UsageError(
+                f"{recipe.intensity_steps[0][1]!r} gives values that do not fit {dtype}. Give "
+                f"{name!r} a floating type in dtypes."
+            )
+
+
+def _check_steps(source: Source, steps: Sequence[Step], size: tuple[int, ...]) -> list[int] | None:
+    """Refuse steps that cannot be honoured, and give the classes of the `Crop`."""
+    classes = None
+    for step in steps:
+        if not isinstance(step, Step) or type(step) is Step:
+            raise UsageError(
+                f"augment takes steps from asyncslice.augment, such as Flip(), not {step!r:.80}. "
+                "Unpack a list of them with *, and pass a function of your own to dataset.map."
+            )
+        if isinstance(step, Crop | Elastic) and sum(type(one) is type(step) for one in steps) > 1:
+            raise UsageError(f"A dataset takes one {type(step).__name__}. Leave the others out.")
+        if isinstance(step, Flip):
+            step.mirrored(max(len(size), 2))
+        if not isinstance(step, Crop):
+            continue
+        if not size:
+            raise UsageError("Crop needs the window's size: use with_options(size=...) first.")
+        if step.foreground and not source.labels:
+            raise UsageError(f"{source.name} has no labels to centre on. Use foreground=0.")
+        if step.classes is not None:
+            classes = class_values(source, label_field(source), step.classes)
+    return classes
+
+
+def _attributes(
+    source: Source, patients: Array, wanted: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that the patients have, and those that are built in."""
+    own = source.attributes(patients.item(0)) if wanted and len(patients) else {}
+    geometry = tuple(name for name in wanted if name in BUILT_IN and name not in own)
+    attributes = tuple(name for name in wanted if name not in geometry)
+    for name in attributes if len(patients) else ():
+        require_known("attribute", name, own, source.name)
+    return attributes, geometry
 
 
 def _fields(source: Source, fields: str | Iterable[str] | None) -> tuple[str, ...] | None:
@@ -111,39 +262,60 @@ def _fields(source: Source, fields: str | Iterable[str] | None) -> tuple[str, ..
     return chosen
 
 
-def _size(source: Source, patients: Array, size: SizeOption) -> tuple[int, int] | None:
+def _size(size: Any) -> tuple[int, ...]:
     if size is None:
+        return ()
+    if _length(size) not in (2, 3):
+        raise UsageError(
+            f'size must be (height, width), (depth, height, width) or "max", not {size!r}.'
+        )
+    return _sides("size", size)
+
+
+def _resize(resize: Any) -> Any:
+    if resize is None:
         return None
-    if isinstance(size, str) and size == "max":
-        if source.shapes is None:
-            raise UsageError(
-                f'size="max" needs every slice shape, which {source.name} tells only by loading. '
-                "Give size=(height, width), or convert the scans to a store."
-            )
-        height, width = source.shapes[patients].max(axis=0, initial=1).tolist()
-        return height, width
-    if not _is_pair(size):
-        raise UsageError(f'size must be (height, width) or "max", not {size!r}.')
-    return whole_number("size's height", size[0], 1), whole_number("size's width", size[1], 1)
+    if _length(resize) == 2:
+        return _sides("resize", resize)
+    if _length(resize) is not None:
+        raise UsageError(f"resize must be (height, width) or one number, not {resize!r}.")
+    return _sides("resize", [whole_number("resize", resize, 1)] * 2)[0]
 
 
-def _by_field(option: Any, check: Any) -> ByField:
-    if isinstance(option, Mapping):
-        return ByField({name: None if one is None else check(one) for name, one in option.items()})
-    return ByField({}, None if option is None else check(option))
-
-
-def _normalization(value: Any) -> Normalization:
-    if isinstance(value, str) and value in METHODS:
-        return value
-    if _is_pair(value) and all(isinstance(end, Real) and math.isfinite(end) for end in value):
-        low, high = map(float, value)
-        if low < high:
-            return low, high
-    raise UsageError(
-        f"normalize must be one of {listing(METHODS)}, a (low, high) window with low < high, or a "
-        f"mapping of those by field, not {value!r}."
+def _sides(option: str, sides: Sequence[Any]) -> tuple[int, ...]:
+    axes = ("depth", "height", "width")[-len(sides) :]
+    checked = tuple(
+        whole_number(f"{option}'s {axis}", side, 1) for axis, side in zip(axes, sides, strict=True)
     )
+    require_voxels(f"{option}={checked}", checked, MAX_SAMPLE_VOXELS)
+    return checked
+
+
+def _spacing(spacing: Any, size: tuple[int, ...]) -> Spacing | None:
+    if spacing is None:
+        return None
+    if isinstance(spacing, MedianSpacing):
+        return spacing if len(size) == 3 else (None, *spacing[1:])
+    if _length(spacing) not in (2, 3) or not all(
+        one is None or (isinstance(one, Real) and 0 < float(one) < math.inf) for one in spacing
+    ):
+        raise UsageError(
+            'spacing must be (height, width), (depth, height, width) or "median", in millimetres '
+            f"above 0 or None to keep an axis, not {spacing!r}."
+        )
+    depth, height, width = [None, *(one and float(one) for one in spacing)][-3:]
+    if depth and len(size) != 3:
+        raise UsageError(
+            f"spacing={spacing!r} resamples depth, but a sample is one of the source's slices. "
+            "Give spacing=(height, width), or size=(depth, height, width) for patches."
+        )
+    return depth, height, width
+
+
+def _by_name(option: Any, check: Any) -> ByName:
+    if isinstance(option, Mapping) and not is_statistics(option):
+        return ByName({name: None if one is None else check(one) for name, one in option.items()})
+    return ByName({}, None if option is None else check(option))
 
 
 def _pad_value(value: Any) -> float:
@@ -166,5 +338,9 @@ def _dtype(field: str, value: Any) -> np.dtype[Any]:
     return dtype.newbyteorder("=")
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list | np.ndarray) and len(value) == 2
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, tuple | list | np.ndarray) else None
+
+
+def _is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value == word

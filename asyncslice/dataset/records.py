@@ -4,26 +4,14 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from asyncslice.checks import listing, require_known
+from asyncslice.checks import listing
+from asyncslice.dataset.classes import label_field
 from asyncslice.dataset.index import SliceIndex
-from asyncslice.errors import UsageError
 from asyncslice.order.epoch import group_by
 from asyncslice.sources.base import Source
 from asyncslice.store.counts import ClassCounts
 
 _KEYS = ("patient", "slice", "foreground", "classes")
-
-
-def label_field(source: Source, field: str | None = None) -> str:
-    """The label field named, or else the source's first."""
-    if not source.labels:
-        raise UsageError(
-            f"{source.name} has no label field, so no slice has foreground or classes. Convert it "
-            "together with its label maps."
-        )
-    field = source.labels[0] if field is None else field
-    require_known("label field", field, source.labels, source.name)
-    return field
 
 
 class _PatientFacts:

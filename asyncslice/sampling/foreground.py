@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from asyncslice.checks import listing, whole_number
+from asyncslice.dataset.classes import label_field
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.dataset.index import integer_array
-from asyncslice.dataset.records import label_field
 from asyncslice.errors import UsageError
 from asyncslice.order.balance import draw_balanced, spread
 from asyncslice.order.epoch import Epoch, group_by

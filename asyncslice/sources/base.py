@@ -9,7 +9,9 @@ import numpy as np
 
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import ChannelStatistics, channel_statistics
+from asyncslice.read.arrays import readable
+from asyncslice.read.plan import Chunks
+from asyncslice.statistics import ChannelStatistics, channel_statistics, value_counts
 from asyncslice.store.counts import ClassCounts
 from asyncslice.store.records import Attribute
 
@@ -17,42 +19,63 @@ from asyncslice.store.records import Attribute
 WAITING_THREADS = 32
 
 
-class Stack(Protocol):
+class ChunkReader(Protocol):
+    """Gives the kernel a stack's slices. `ShardReader` says what each member does."""
+
+    must_fetch: bool
+
+    def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks: ...
+    def fetch(self, position: int) -> bytes: ...
+    def advise(self, first: int, end: int) -> None: ...
+    def explain(self, error: BaseException) -> BaseException: ...
+
+
+class Stack(ABC):
     """The slices of one field of one patient. A value is `stored * slope + intercept`.
 
     Attributes:
         shape: Channels, slices, height and width.
         flipped: Whether positions, which follow space, run against the source file's indices.
+        classes: The kernel's table of what each label becomes, if labels are mapped.
         held_bytes: The memory that its voxels take.
     """
 
+    reader: ChunkReader
     shape: tuple[int, int, int, int]
     dtype: np.dtype[Any]
     slope: float
     intercept: float
     flipped: bool
-    held_bytes: int
+    classes: Array | None = None
+    held_bytes = 0
 
     @property
+    @abstractmethod
     def statistics(self) -> tuple[ChannelStatistics, ...]:
         """Per channel, over the whole volume."""
 
-    def read(self, position: int, out: Array) -> int:
-        """Put a slice's stored values into the C-contiguous `out`; count the bytes fetched."""
+    @property
+    @abstractmethod
+    def one_hot(self) -> tuple[int, ...] | None:
+        """For a label map whose channels are its classes, each channel's class."""
 
-    def advise(self, position: int) -> None:
-        """Say that a slice will be read soon."""
+    def _channel_classes(self, background: int | None) -> tuple[int, ...]:
+        classes = list(range(1, self.shape[0] + 1))
+        if background is not None:
+            classes.insert(background, 0)
+        return tuple(classes[: self.shape[0]])
 
 
-class ArrayStack:
+class ArrayStack(Stack):
     """A stack that is wholly in memory."""
 
     def __init__(
         self, voxels: Array, slope: float = 1.0, intercept: float = 0.0, flipped: bool = False
     ) -> None:
-        self._voxels = voxels
-        self.shape: tuple[int, int, int, int] = voxels.shape
-        self.dtype = voxels.dtype.newbyteorder("=")
+        self._voxels = voxels = readable(voxels)
+        self.reader = _ArrayReader(Chunks.of_array(voxels))
+        self.shape = voxels.shape
+        self.dtype = voxels.dtype
         self.slope = slope
         self.intercept = intercept
         self.flipped = flipped
@@ -62,12 +85,32 @@ class ArrayStack:
     def statistics(self) -> tuple[ChannelStatistics, ...]:
         return channel_statistics(self._voxels, self.slope, self.intercept)
 
-    def read(self, position: int, out: Array) -> int:
-        out[...] = self._voxels[:, position]
-        return 0
+    @cached_property
+    def one_hot(self) -> tuple[int, ...] | None:
+        if len(self._voxels) == 1 or len(np.setdiff1d(value_counts(self._voxels)[0], 0)) > 1:
+            return None
+        from asyncslice.alignment import background_channel  # Its package is slow to import.
 
-    def advise(self, position: int) -> None:
+        return self._channel_classes(background_channel(self._voxels))
+
+
+class _ArrayReader:
+    must_fetch = False
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+
+    def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks:
+        return self._chunks
+
+    def fetch(self, position: int) -> bytes:
+        raise TypeError("The voxels are in memory.")
+
+    def advise(self, first: int, end: int) -> None:
         """There is nothing to fetch."""
+
+    def explain(self, error: BaseException) -> BaseException:
+        return error
 
 
 class Source(ABC):
@@ -81,6 +124,7 @@ class Source(ABC):
         fields: The field names, likewise.
         labels: The fields that are label maps.
         ignore_values: By label field, the value of voxels that nobody annotated, if it has one.
+        one_hot: The label fields known to have a channel a class, each with its background channel.
         loads_volumes: Whether `open` loads whole volumes, and so is costly.
         latency_bound: Whether reads spend their time waiting, so that many should run at once.
     """
@@ -95,6 +139,7 @@ class Source(ABC):
     class_names: Mapping[str, Mapping[str, str]] = {}
     channel_names: Mapping[str, Sequence[str]] = {}
     ignore_values: Mapping[str, int] = {}
+    one_hot: Mapping[str, int | None] = {}
     loads_volumes = False
     latency_bound = False
 
@@ -129,8 +174,12 @@ class Source(ABC):
     def geometry(self, patient: int) -> Geometry:
         """How a patient lies in space and in its source file."""
         raise UsageError(
-            f"{self.name} has no NIfTI geometry. Use a converted store or SliceDataset.from_nifti."
+            f"{self.name} has no geometry. Use a converted store or SliceDataset.from_files."
         )
+
+    def is_flipped(self, patient: int) -> bool:
+        """Whether a patient's positions run against the source file's slice numbers."""
+        return self.geometry(patient).is_flipped(str(self.plane))
 
     def class_counts(self, patient: int, field: str) -> ClassCounts:
         """The classes in each slice of a label field, by source index."""

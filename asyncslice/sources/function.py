@@ -1,7 +1,6 @@
 """A user's own loading function as a source."""
 
 import inspect
-import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from asyncslice import forks
 from asyncslice.checks import require_known
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
@@ -76,14 +76,14 @@ def _wait_for(loading: Awaitable[Mapping[str, Any]]) -> Mapping[str, Any]:
         except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop for good.
             return error
 
-    outcome = asyncio.run_coroutine_threadsafe(wait(), _loop(os.getpid())).result()
+    outcome = asyncio.run_coroutine_threadsafe(wait(), _loop(forks.generation)).result()
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 
 
 @cache
-def _loop(process: int) -> "asyncio.AbstractEventLoop":
+def _loop(generation: int) -> "asyncio.AbstractEventLoop":
     """One loop per process, so that a session or a pool made in one call serves the next."""
     import asyncio
 

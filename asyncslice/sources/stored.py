@@ -10,16 +10,14 @@ from asyncslice.checks import listing
 from asyncslice.errors import UsageError
 from asyncslice.grid import PLANES, Geometry
 from asyncslice.sources.base import Source, Stack
-from asyncslice.statistics import smallest_label_dtype
+from asyncslice.statistics import ChannelStatistics, smallest_label_dtype
 from asyncslice.store.counts import ClassCounts
 from asyncslice.store.records import Attribute, PatientRecord
 from asyncslice.store.store import Store
 
 
-class StoredStack:
+class StoredStack(Stack):
     """A stack that is read from its shard, one chunk at a time."""
-
-    held_bytes = 0
 
     def __init__(self, store: Store, record: PatientRecord, field: str, plane: str) -> None:
         entry = record.fields[field]
@@ -28,9 +26,19 @@ class StoredStack:
         self.slope = entry.slope
         self.intercept = entry.intercept
         self.flipped = record.geometry.is_flipped(plane)
-        self.statistics = entry.statistics
-        reader = store.reader(record, field, plane)
-        self.read, self.advise = reader.read, lambda position: reader.advise(position, position + 1)
+        self.reader = store.reader(record, field, plane)
+        self._statistics = entry.statistics
+        one_hot = store.catalog.settings.one_hot
+        is_one_hot = field in one_hot and record.annotated.get(field) != ()
+        self._one_hot = self._channel_classes(one_hot[field]) if is_one_hot else None
+
+    @property
+    def statistics(self) -> tuple[ChannelStatistics, ...]:
+        return self._statistics
+
+    @property
+    def one_hot(self) -> tuple[int, ...] | None:
+        return self._one_hot
 
 
 class StoreSource(Source):
@@ -54,6 +62,7 @@ class StoreSource(Source):
         self.class_names = settings.class_names
         self.channel_names = settings.channel_names
         self.ignore_values = settings.ignore_values
+        self.one_hot = settings.one_hot
         self.latency_bound = store.storage.latency_bound
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from asyncslice.alignment.orientation import reorient
-from asyncslice.dataset.field import centre
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import smallest_label_dtype
 
@@ -61,3 +60,10 @@ def _label_dtype(low: int, high: int) -> np.dtype[Any]:
     # Many viewers cannot open 64-bit integers, so those are the last resort.
     exact_as_float = max(-low, high) <= _FLOAT64_EXACT
     return np.dtype(np.float64) if dtype == np.int64 and exact_as_float else dtype
+
+
+def centre(stored: int, wanted: int) -> tuple[slice, slice]:
+    """The part of a stored axis that is kept, and where in the delivered axis it lies."""
+    kept = min(stored, wanted)
+    source, target = (stored - kept) // 2, (wanted - kept) // 2
+    return slice(source, source + kept), slice(target, target + kept)

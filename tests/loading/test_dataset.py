@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import DEPTHS, REAL, needs_real_scans, nibabel_slices, save_scan, write_scans
 
-from asyncslice import (
+from asyncslice import AsyncSliceWarning, (
     AsyncSliceLoader,
     AsyncSliceWarning,
     SliceDataset,
@@ -230,7 +230,8 @@ def study(tmp_path_factory):
     folder = write_scans(tmp_path_factory.mktemp("study"), {f"p{n:02}": 2 for n in range(24)})
     rows = [f"p{n:02},images/p{n:02}.nii.gz,s{n // 2},{int(n // 2 % 3 == 0)}" for n in range(24)]
     (folder / "study.csv").write_text("\n".join(["patient,image,person,ill", *rows]))
-    convert(folder / "study.csv", folder / "s")
+    with pytest.warns(AsyncSliceWarning, match="Left out 24 scans"):
+        convert(folder / "study.csv", folder / "s")
     return SliceDataset(folder / "s", attributes=["person", "ill"])
 
 

@@ -10,6 +10,7 @@ import pytest
 from support import frozen, ids, run_script, wait_until, write_scans
 
 from asyncslice import AsyncSliceLoader, SliceDataset, UsageError, convert
+from asyncslice.read.execution import execute
 from asyncslice.store.store import locate, open_store
 
 
@@ -96,15 +97,15 @@ def test_one_slice_reads_one_chunk_per_field(store, monkeypatch):
     for field in record.fields.values():  # The index as the Zarr specification lays it out.
         index = (store / field.shards["axial"].key).read_bytes()[-16 * 9 - 4 : -4]
         chunks.append(int(np.frombuffer(index, "<u8").reshape(9, 2)[4, 1]))
-    sizes, pread = [], os.pread
+    sizes, pread = [], os.pread  # Python reads the indexes, and the kernel counts its own bytes.
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
     with loader_of(SliceDataset(store, slices={"c": [4]}), num_workers=0) as loader:
         list(loader)
-        assert sorted(sizes) == sorted([*chunks, 16 * 9 + 4, 16 * 9 + 4])
+        assert sizes == [16 * 9 + 4, 16 * 9 + 4]
         assert loader.stats["bytes_read"] == sum(chunks)
         sizes.clear()
         list(loader)
-        assert sizes == chunks
+        assert (sizes, loader.stats["bytes_read"] % sum(chunks)) == ([], 0)
 
 
 def test_each_pass_is_a_new_epoch_also_after_a_break(dataset):
@@ -151,11 +152,13 @@ def test_the_next_epoch_gets_a_head_start_that_changes_nothing(dataset, in_order
         assert epoch(loader) == expected[2][1:]
 
 
-@pytest.mark.skipif(not hasattr(os, "pread"), reason="slows os.pread down")
 @pytest.mark.parametrize("pause", [0, 0.02])
 def test_a_head_start_still_under_way_survives_the_end_of_its_pass(dataset, monkeypatch, pause):
-    pread = os.pread
-    monkeypatch.setattr(os, "pread", lambda *call: time.sleep(0.001) or pread(*call))
+    def slowly(*call, **options):
+        time.sleep(0.004)
+        return execute(*call, **options)
+
+    monkeypatch.setattr("asyncslice.dataset.runner.execute", slowly)
     with loader_of(dataset, 2, True, num_workers=0, timeout=5) as loader:
         for _ in range(6):
             batches = iter(loader)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from asyncslice.dataset.reading import OpenPatients, Volumes
+from asyncslice.dataset.open_patients import OpenPatients
+from asyncslice.dataset.volumes import Volumes
 from asyncslice.engine import collate
 from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.messages import Task

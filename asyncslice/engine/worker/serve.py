@@ -23,7 +23,7 @@ from asyncslice.engine.messages import (
     describe,
 )
 from asyncslice.engine.worker.context import WorkerContext
-from asyncslice.engine.worker.job import ActiveTask
+from asyncslice.engine.worker.task import ActiveTask
 from asyncslice.engine.worker.user_code import UserCode
 
 

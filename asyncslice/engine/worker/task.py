@@ -1,11 +1,13 @@
 """One task, from reading to its answer."""
 
 import pickle
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
-from asyncslice.dataset.patient import Patient, Read, Sample, list_reads
+from asyncslice.dataset.draws import sample_keys
+from asyncslice.dataset.patient import Patient
+from asyncslice.dataset.reading import Reading, Sample, extra_arrays
 from asyncslice.engine import collate
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Task, describe
@@ -13,21 +15,25 @@ from asyncslice.engine.packing import Packed, pack
 from asyncslice.engine.pickling import dump_result, dump_values
 from asyncslice.engine.tree import Path
 from asyncslice.engine.worker.context import WorkerContext
-from asyncslice.engine.worker.readers import SampleError, stop
+from asyncslice.engine.worker.readers import SampleError, Share
 from asyncslice.grid import Array
 
 
 class ActiveTask:
-    """Begins on arrival, so that reads overlap earlier tasks, and is finished in its turn."""
+    """Begins on arrival, so that reads overlap earlier tasks, and is finished in its turn.
+
+    Its samples are read in shares. With no user's code in between, those go straight into the
+    batch; otherwise they make samples, which wait in `_ready`.
+    """
 
     def __init__(self, task: Task, context: WorkerContext) -> None:
         self.task = task
         self._context = context
         self._dataset = context.config.dataset
         self._patients: list[Patient] = []
-        self._slices: list[int] = self._dataset.index.slices[task.samples].tolist()
-        self._reads: list[Read] = []
-        self._reading: list[Future[int]] = []
+        self._keys: Array | None = None
+        self._columns: dict[str, Array] | None = None
+        self._shares: list[Share] = []
         self._ready: dict[int, Sample] = {}
         self._result: collate.Stacked | Packed | bytes | Failure | None = None
         self._bytes_read = 0
@@ -41,14 +47,12 @@ class ActiveTask:
     def finish(self) -> Done:
         """Do what is left."""
         try:
-            if not isinstance(self._result, Failure):
-                self._bytes_read += self._context.readers.run(self._reads)
-                self._bytes_read += sum(future.result() for future in self._reading)
             if self._result is None:
                 with self._context.user_code.guard():
-                    self._result = (
-                        self._collate() if self._context.config.collate_fn else self._stack()
-                    )
+                    collates = self._context.config.collate_fn
+                    self._result = self._collate() if collates else self._stack()
+            while self._shares:
+                self._finish_share()
         except BaseException as error:
             self._fail(error)
         self._context.status[MAIN_THREAD] = IDLE
@@ -56,49 +60,57 @@ class ActiveTask:
 
     def cancel(self) -> Done:
         """Give up, leaving the buffer free for another batch."""
-        stop(self._reading)
+        self._stop()
         return Done(self.task.id, None)
 
     def _begin(self) -> None:
         task, context, dataset = self.task, self._context, self._dataset
         if task.leases is None:
-            numbers = dataset.index.patients[task.samples].tolist()
+            numbers = dataset.index.patients.take(task.samples).tolist()
             self._patients = list(map(context.patients.get, numbers))
         else:
             self._patients = [context.leases[lease].patient for lease in task.leases]
-        if context.readers.cache_is_cold():
-            for patient, index in zip(self._patients, self._slices, strict=True):
-                patient.advise(index)
-        arrays: list[Any]
-        if not (dataset.transforms or context.config.collate_fn):
-            arrays = self._rows_of_batch()
-        elif context.readers.in_background or dataset.recipe.context:
-            arrays = list(map(Patient.blank_sample, self._patients, self._slices))
-            self._ready = dict(enumerate(arrays))
-        else:
-            return  # Each sample is read just before its transform, and so is still in cache.
-        reads = list_reads(zip(task.samples, self._patients, self._slices, arrays, strict=True))
-        if context.readers.in_background:
-            self._reading = context.readers.start(reads)
-        else:
-            self._reads = reads
+        if dataset.recipe.steps:
+            self._keys = sample_keys(task.seed, task.epoch, task.positions)
+        if not context.config.runs_user_code:
+            self._lay_out_batch()
+        count = len(task.samples)
+        size = context.readers.share_size(count, self._patients[0], self._columns is not None)
+        is_cold = context.readers.cache_is_cold()
+        for first in range(0, count, size):
+            self._shares.append(self._share(slice(first, first + size)))
+            context.readers.start(self._shares[-1], is_cold)
 
-    def _rows_of_batch(self) -> list[dict[str, Array]]:
-        """With no user's code in between, slices are decoded straight into the batch."""
-        patients = self._patients
-        first = patients[0]
+    def _share(self, places: slice) -> Share:
+        dataset, keys = self._dataset, None if self._keys is None else self._keys[places]
+        samples, runner = self.task.samples[places], self._context.readers.runner()
+        reading = Reading(
+            dataset.recipe, dataset.index, samples, self._patients[places], keys, runner
+        )
+        if self._columns is None:
+            return Share(reading, reading.into_samples, places.start)
+        return Share(reading, partial(reading.into_batch, self._columns, self.task.rows[places]))
+
+    def _finish_share(self) -> None:
+        share = self._shares[0]
+        self._ready.update(enumerate(self._context.readers.finish(share) or (), share.first))
+        self._bytes_read += self._shares.pop(0).reading.runner.bytes_read
+
+    def _lay_out_batch(self) -> None:
+        patients, dataset = self._patients, self._dataset
         values: dict[str, list[Any]] = {"patient": [one.id for one in patients]}
-        values["slice"] = self._slices
-        for name in self._dataset.recipe.attributes:
+        values["slice"] = dataset.index.slices.take(self.task.samples).tolist()
+        for name in dataset.recipe.attributes:
             values[name] = [one.attributes[name] for one in patients]
-        layout, form = collate.blank_form(first.signature, tuple(values))
+        signature, extras = patients[0].signature, extra_arrays(dataset.recipe, dataset.index)
+        layout, form = collate.blank_form(signature + extras, tuple(values))
         for place, patient in enumerate(patients):
-            if patient.signature != first.signature:
-                self._check(layout, collate.blank_form(patient.signature, tuple(values))[0], place)
+            if patient.signature != signature:
+                other, _ = collate.blank_form(patient.signature + extras, tuple(values))
+                self._check(layout, other, place)
         size, columns = self._context.columns(self.task, layout)
+        self._columns = {str(path[0]): column for path, column in columns.items()}
         self._result = collate.stacked(size, form, {(key,): one for key, one in values.items()})
-        named = [(name, columns[name,]) for name in first.fields]
-        return [{name: column[row] for name, column in named} for row in self.task.rows]
 
     def _stack(self) -> collate.Stacked:
         values: dict[Path, list[Any]] = {}
@@ -144,14 +156,12 @@ class ActiveTask:
         )
 
     def _read(self, place: int) -> Sample:
-        number, sample = self.task.samples[place], self._ready.pop(place, None)
-        if sample is None:
-            patient, index = self._patients[place], self._slices[place]
-            sample = patient.blank_sample(index)
-            reads = list_reads([(number, patient, index, sample)])
-            self._bytes_read += self._context.readers.run(reads)
-        self._context.status[MAIN_THREAD] = number
-        return sample
+        while place not in self._ready:
+            if not self._shares or self._shares[0].first > place:  # User's code is run again.
+                self._shares.insert(0, self._share(slice(place, place + 1)))
+            self._finish_share()
+        self._context.status[MAIN_THREAD] = self.task.samples[place]
+        return self._ready.pop(place)
 
     def _volume(self, place: int, name: str) -> Array:
         assert self.task.leases, "Without leases, UserCode does not call this."
@@ -167,8 +177,12 @@ class ActiveTask:
             first, odd = (describe(self._dataset, self.task.samples[at]) for at in (0, place))
             raise collate.mismatch(layout, first, other, odd)
 
+    def _stop(self) -> None:
+        self._context.readers.stop(self._shares)
+        self._shares = []
+
     def _fail(self, error: BaseException) -> None:
-        stop(self._reading)
+        self._stop()
         sample = self._context.status[MAIN_THREAD]
         if isinstance(error, SampleError) and error.__cause__:
             sample, error = error.sample, error.__cause__

@@ -1,0 +1,201 @@
+"""The steps that move voxels. Matrices are over (depth, height, width), from output to input."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from asyncslice.augment.step import InPlane, Step, between, stays_in_plane
+from asyncslice.checks import whole_number
+from asyncslice.errors import UsageError
+from asyncslice.grid import Array
+from asyncslice.read.plan import MAX_ELASTIC_POINTS
+
+_AXES = ("depth", "height", "width")
+
+
+@dataclass(frozen=True)
+class Crop(Step):
+    """A random window of the dataset's `size`, in place of the central one.
+
+    Args:
+        foreground: The probability that the window is centred on a labelled voxel of the sample's
+            slice, if it has one. A class is drawn first, so small ones count as much as large.
+            Such a window may reach beyond the slice, and is padded there.
+        classes: The names or values to centre on; by default all.
+
+    Example:
+        >>> dataset.with_options(size=(256, 256)).augment(Crop(foreground=0.5, classes=["liver"]))
+    """
+
+    foreground: float = 0.0
+    classes: Sequence[int | str] | None = None
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("foreground", 0, 1)
+        if self.classes is not None:
+            object.__setattr__(self, "classes", _as_tuple(self.classes))
+
+
+@dataclass(frozen=True)
+class Elastic(Step):
+    """A smooth random deformation: a cubic B-spline over a grid of control points.
+
+    Args:
+        magnitude: The most millimetres by which a control point moves along each axis.
+        points: Control points along each axis of the sample. More give a finer deformation.
+
+    Example:
+        >>> dataset.augment(Elastic(8, p=0.2))
+    """
+
+    magnitude: float = 5.0
+    points: int = 7
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("magnitude", 0, 1000)
+        self._require("points", 4, MAX_ELASTIC_POINTS, whole_number("points", self.points))
+
+
+class LinearStep(Step):
+    """A step that is a matrix about the sample's centre."""
+
+    def matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
+        """One for each row of four draws. `basis` turns each sample's indices into millimetres."""
+        chosen = uniform[:, :1, None] < self.p
+        return np.where(chosen, self._matrices(uniform[:, 1:], basis, size), np.eye(3))
+
+    def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Rotate(LinearStep):
+    """A rotation that is rigid in millimetres. A 3D patch turns about each of its axes.
+
+    Args:
+        degrees: The greatest angle either way, or a (low, high) range. "auto" is nnU-Net's rule:
+            180 in a plane, but 15 for a slice whose sides differ by over 1.5 times, and 30 in 3D.
+        in_plane: Turn a patch only within its slices. "auto" does so for flat patches.
+
+    Example:
+        >>> dataset.augment(Rotate(15, p=0.5))
+    """
+
+    degrees: float | tuple[float, float] | Literal["auto"]
+    p: float = 1.0
+    in_plane: InPlane = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.degrees, tuple | list) and len(self.degrees) == 2:
+            object.__setattr__(self, "degrees", tuple(self.degrees))
+            self._require_range(-360, 360, self.degrees)
+        elif self.degrees != "auto":
+            self._require("degrees", 0, 360)
+
+    def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
+        angles = np.radians(between(*self._range(size), uniform))
+        rotations = _about(0, angles[:, 0])
+        if stays_in_plane(self.in_plane, size):
+            basis = basis.copy()
+            basis[:, :, 0] = 1, 0, 0
+        else:
+            rotations = rotations @ _about(1, angles[:, 1]) @ _about(2, angles[:, 2])
+        matrices: Array = np.linalg.inv(basis) @ rotations @ basis
+        return matrices
+
+    def _range(self, size: tuple[int, ...]) -> tuple[float, float]:
+        if isinstance(self.degrees, tuple):
+            return self.degrees
+        if self.degrees != "auto":
+            most = self.degrees
+        elif len(size) == 3:
+            most = 180 if stays_in_plane(self.in_plane, size) else 30
+        else:
+            most = 15 if size and max(size) > 1.5 * min(size) else 180
+        return -most, most
+
+
+@dataclass(frozen=True)
+class Scale(LinearStep):
+    """A zoom that is equal on all axes. Above 1, things look larger.
+
+    Args:
+        in_plane: Leave a patch's depth alone. "auto" does so for flat patches.
+
+    Example:
+        >>> dataset.augment(Scale(0.8, 1.25))
+    """
+
+    low: float
+    high: float
+    p: float = 1.0
+    in_plane: InPlane = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_range(0.01, 100, (self.low, self.high))
+
+    def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
+        matrices: Array = np.eye(3) / between(self.low, self.high, uniform[:, :1, None])
+        if stays_in_plane(self.in_plane, size):
+            matrices[:, 0, 0] = 1
+        return matrices
+
+
+@dataclass(frozen=True)
+class Flip(LinearStep):
+    """Mirrors each axis on its own, with the probability `p`.
+
+    Args:
+        axes: Among "depth", "height" and "width", or numbers in the order of `size`; by default
+            all that the sample has.
+
+    Example:
+        >>> dataset.augment(Flip(axes="width"))
+    """
+
+    p: float = 0.5
+    axes: Sequence[int | str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.axes is not None:
+            object.__setattr__(self, "axes", _as_tuple(self.axes))
+            self.mirrored(3)
+
+    def mirrored(self, dimensions: int) -> list[bool]:
+        """Which of depth, height and width may be mirrored in a sample with so many axes."""
+        own = _AXES[-dimensions:]
+        chosen = set()
+        for axis in own if self.axes is None else self.axes:
+            is_number = isinstance(axis, int) and -dimensions <= axis < dimensions
+            if not (is_number or axis in own):
+                raise UsageError(f"{self!r}: the sample's axes are {own}, and not {axis!r}.")
+            chosen.add(own[axis] if isinstance(axis, int) else axis)
+        return [name in chosen for name in _AXES]
+
+    def matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
+        flipped = (uniform[:, :3] < self.p) & self.mirrored(max(len(size), 2))
+        matrices: Array = np.where(flipped, -1.0, 1.0)[:, None] * np.eye(3)
+        return matrices
+
+
+def _about(axis: int, angles: Array) -> Array:
+    first, second = (axis + 1) % 3, (axis + 2) % 3
+    matrices = np.zeros((len(angles), 3, 3))
+    matrices[:, axis, axis] = 1
+    matrices[:, first, first] = matrices[:, second, second] = np.cos(angles)
+    matrices[:, first, second] = np.sin(angles)
+    matrices[:, second, first] = -matrices[:, first, second]
+    return matrices
+
+
+def _as_tuple(value: object) -> tuple[object, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

@@ -1,0 +1,41 @@
+"""What all steps share: their probability, and the checks of their arguments."""
+
+from numbers import Real
+from typing import Any, Literal
+
+from asyncslice.errors import UsageError
+from asyncslice.grid import Array
+
+InPlane = bool | Literal["auto"]
+
+
+class Step:
+    """The base of the built-in steps. For augmentation of your own, use `SliceDataset.map`."""
+
+    p: float
+
+    def __post_init__(self) -> None:
+        self._require("p", 0, 1)
+        if getattr(self, "in_plane", False) not in (True, False, "auto"):
+            raise UsageError(f'{self!r}: in_plane must be True, False or "auto".')
+
+    def _require(self, name: str, least: float, most: float, value: Any = None) -> None:
+        value = getattr(self, name) if value is None else value
+        if not isinstance(value, Real) or not least <= float(value) <= most:
+            raise UsageError(f"{self!r}: {name} must be a number from {least:g} to {most:g}.")
+
+    def _require_range(self, least: float, most: float, ends: tuple[Any, Any]) -> None:
+        for name, value in zip(("low", "high"), ends, strict=True):
+            self._require(name, least, most, value)
+        if ends[0] > ends[1]:
+            raise UsageError(f"{self!r}: the range is reversed. Give the lower end first.")
+
+
+def stays_in_plane(in_plane: InPlane, size: tuple[int, ...]) -> bool:
+    """Whether a step leaves depth alone. "auto" does for patches that nnU-Net counts as flat."""
+    return len(size) < 3 or (max(size) > 3 * size[0] if in_plane == "auto" else bool(in_plane))
+
+
+def between(low: float, high: float, uniform: Array) -> Array:
+    """Uniform draws from a range."""
+    return low + (high - low) * uniform

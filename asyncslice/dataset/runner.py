@@ -1,0 +1,114 @@
+"""Running read plans on a source's stacks: fetching what the kernel cannot, and wording errors."""
+
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+
+from asyncslice.grid import Array
+from asyncslice.read.execution import execute
+from asyncslice.read.plan import ChunkError, Chunks, Plan, slice_ranges
+from asyncslice.sources.base import WAITING_THREADS, Stack
+from asyncslice.store.shard import open_file_limit
+
+# Some threads may each pin that many descriptors at once.
+_PINNED_SHARE = 8
+
+
+class Runner:
+    """Serves one reading, on one thread at a time.
+
+    Attributes:
+        progress: One int64 that names the sample in hand, and after an error the culprit.
+        requests: The threads that fetch remote chunks. Without any, some are started when needed.
+    """
+
+    def __init__(self, requests: Executor | None = None) -> None:
+        self.progress = memoryview(bytearray(8)).cast("q")
+        self.requests = requests
+        self.bytes_read = 0
+        self._fetches: dict[tuple[Stack, int], Future[bytes]] = {}
+        self._cancelled = False
+
+    def run(self, stacks: list[Stack], plan: Plan, *, bypass_cache: bool = False) -> None:
+        """Carry out a plan whose `stacks` are yet to be opened."""
+        outputs = plan.outputs
+        most = len(stacks) if len(stacks) <= 32 else max(open_file_limit() // _PINNED_SHARE, 1)
+        if len(stacks) <= most:
+            return self._run(stacks, plan, bypass_cache)
+        for first in range(0, len(stacks), most):
+            some = outputs[outputs["stack"] // most == first // most]
+            some["stack"] -= first
+            self._run(stacks[first : first + most], plan._replace(outputs=some), bypass_cache)
+        return None
+
+    def advise(self, stacks: list[Stack], plan: Plan) -> None:
+        """Have the system fetch a plan's chunks in the background."""
+        for stack, _, first, end in _needed(stacks, plan):
+            if not stack.reader.must_fetch:
+                stack.reader.advise(first, end)
+
+    def cancel(self) -> None:
+        """Drop the requests that have not begun. Any thread may call it."""
+        self._cancelled = True
+        for future in list(self._fetches.values()):
+            future.cancel()
+
+    def _run(self, stacks: list[Stack], plan: Plan, bypass_cache: bool) -> None:
+        outputs = plan.outputs
+        must_fetch = any(stack.reader.must_fetch for stack in stacks)
+        fetched = self._fetch(stacks, plan) if must_fetch else {}
+        samples = dict(zip(outputs["stack"].tolist(), outputs["sample"].tolist(), strict=True))
+        opened: list[Chunks] = []
+        for place, stack in enumerate(stacks):
+            if place in samples:
+                self.progress[0] = samples[place]
+                opened.append(stack.reader.chunks(fetched.pop(stack, None)))
+            else:
+                opened.append(_UNUSED)
+        try:
+            self.bytes_read += execute(
+                Plan(opened, *plan[1:]), self.progress, bypass_cache=bypass_cache
+            )
+        except ChunkError as error:
+            cause = error.__cause__ or error
+            raise stacks[outputs["stack"][error.output]].reader.explain(cause) from cause
+
+    def _fetch(self, stacks: list[Stack], plan: Plan) -> dict[Stack, dict[int, bytes]]:
+        wanted = {
+            (stack, position): sample
+            for stack, sample, first, end in _needed(stacks, plan)
+            if stack.reader.must_fetch
+            for position in range(first, end)
+        }
+        fetched: dict[Stack, dict[int, bytes]] = {}
+        with ExitStack() as cleanup:
+            requests = self.requests or cleanup.enter_context(ThreadPoolExecutor(WAITING_THREADS))
+            for stack, position in wanted:
+                if (stack, position) not in self._fetches:
+                    self._fetches[stack, position] = requests.submit(stack.reader.fetch, position)
+            try:
+                for (stack, position), sample in wanted.items():
+                    if self._cancelled:
+                        raise CancelledError
+                    self.progress[0] = sample
+                    fetched.setdefault(stack, {})[position] = self._fetches[
+                        stack, position
+                    ].result()
+            except BaseException:
+                self.cancel()
+                raise
+        return fetched
+
+
+_UNUSED = Chunks.of_array(np.zeros((1, 1, 1, 1), np.uint8))
+
+
+def _needed(stacks: list[Stack], plan: Plan) -> list[tuple[Stack, int, int, int]]:
+    """For each output its stack, its sample, and the range of slices that it may touch."""
+    its_stacks = [stacks[place] for place in plan.outputs["stack"].tolist()]
+    depths: Array = np.array([stack.shape[1] for stack in its_stacks])
+    first, end = slice_ranges(plan.outputs, plan.points, depths)
+    return list(
+        zip(its_stacks, plan.outputs["sample"].tolist(), first.tolist(), end.tolist(), strict=True)
+    )

@@ -1,0 +1,83 @@
+"""Another source, with the values of its label maps changed as they are read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncslice.grid import Array, Geometry
+from asyncslice.read.plan import CLASS
+from asyncslice.sources.base import Source, Stack
+from asyncslice.statistics import smallest_label_dtype
+from asyncslice.store.counts import ClassCounts
+from asyncslice.store.records import Attribute
+
+_SHARED = (
+    *("name", "patients", "plane", "depths", "shapes", "fields", "labels", "channel_names"),
+    *("ignore_values", "one_hot", "loads_volumes", "latency_bound"),
+)
+
+
+class MappedSource(Source):
+    """Values that a field's table lacks become 0.
+
+    Args:
+        tables: By label field, the new value of each old one.
+        class_names: By label field, the names of the new values.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        tables: Mapping[str, Mapping[int, int]],
+        class_names: Mapping[str, Mapping[str, str]],
+    ) -> None:
+        vars(self).update({name: getattr(source, name) for name in _SHARED})
+        self.class_names = {**source.class_names, **class_names}
+        self._source = source
+        self._tables = tables
+
+    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+        stacks = self._source.open(patient, fields)
+        for name in self._tables.keys() & stacks.keys():
+            stack = stacks[name]
+            if stack.classes is None:
+                stack.classes = np.array(sorted(self._tables[name].items()), CLASS)
+            else:
+                stack.classes["delivered"] = self._mapped(name, stack.classes["delivered"])
+        return stacks
+
+    def label_dtype(self, field: str) -> np.dtype[Any] | None:
+        if field not in self._tables:
+            return self._source.label_dtype(field)
+        values = [0, *self._tables[field].values()]
+        return smallest_label_dtype(min(values), max(values))
+
+    def class_counts(self, patient: int, field: str) -> ClassCounts:
+        counts = self._source.class_counts(patient, field)
+        if field not in self._tables:
+            return counts
+        return counts.relabelled(self._mapped(field, counts.classes))
+
+    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
+        classes = self._source.annotated(patient, field)
+        if classes is None or field not in self._tables:
+            return classes
+        return tuple(sorted({self._tables[field].get(value, 0) for value in classes} - {0}))
+
+    def digest(self, patient: int) -> int:
+        return self._source.digest(patient)
+
+    def attributes(self, patient: int) -> Mapping[str, Attribute]:
+        return self._source.attributes(patient)
+
+    def labelled(self, patient: int) -> bool:
+        return self._source.labelled(patient)
+
+    def geometry(self, patient: int) -> Geometry:
+        return self._source.geometry(patient)
+
+    def _mapped(self, field: str, values: Array) -> Array:
+        distinct, places = np.unique(values, return_inverse=True)
+        table = self._tables[field]
+        return np.array([table.get(value, 0) for value in distinct.tolist()], np.int64)[places]
