@@ -125,7 +125,7 @@ def _spdl(batches: _Batches, threads: int) -> Iterator[Batch]:
 
     builder = PipelineBuilder().add_source(range(len(batches)))
     builder = builder.pipe(batches.__getitem__, concurrency=threads, output_order="input")
-    pipeline = builder.add_sink(2).build(num_threads=threads)
+    pipeline = builder.add_sink(2).build(num_threads=threads, use_thread_output_queue=True)
     with pipeline.auto_stop():
         yield from pipeline
 

@@ -27,11 +27,17 @@ def steady(contender: Contender, job: Job, served: Callable[[], int] = int) -> I
     _consume(batches, step, job.seconds / 2, 8 * CORES)  # Uses up what was loaded during the check.
     while True:
         _consume(batches, step, job.seconds / 10, 1)  # The last contender had the CPU's caches.
-        cpu, fetched = time.process_time(), served()
-        samples, count, seconds, waited = _consume(batches, step, job.seconds, 2 * CORES)
+        for _ in range(3):  # Again if it went to the disk, since Linux may evict idle pages.
+            disk, fetched, cpu = _disk_bytes(), served(), time.process_time()
+            samples, count, seconds, waited = _consume(batches, step, job.seconds, 2 * CORES)
+            cpu, disk = time.process_time() - cpu, _disk_bytes() - disk
+            if disk < 1e6:
+                break
+        else:
+            print(f"{contender.title} read {disk / 1e6:.0f} MB from the disk in a timed round.")
         figures = {"rate": samples / seconds}
         if contender.kind == "ours":
-            figures["batch_cpu_us"] = (time.process_time() - cpu) / count * 1e6
+            figures["batch_cpu_us"] = cpu / count * 1e6
             figures["worker_mb"] = _largest_worker()
         if step:
             figures["waiting"] = waited / seconds
@@ -155,13 +161,21 @@ def unet_step(device: str) -> Callable[[Batch], float]:
     return step
 
 
+def _of_children(ask: Callable[[psutil.Process], int]) -> Iterator[int]:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # Denied while it exits.
+            yield ask(child)
+
+
 def _largest_worker() -> float:
     """Private memory in MB, which leaves out the batches and libraries that others map too."""
-    sizes = [0]
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            sizes.append(child.memory_full_info().uss)
-    return max(sizes) / 1e6
+    return max(_of_children(lambda child: child.memory_full_info().uss), default=0) / 1e6
+
+
+def _disk_bytes() -> int:
+    """What this process and its workers have had to fetch from the disk so far."""
+    own = psutil.Process().io_counters().read_bytes
+    return own + sum(_of_children(lambda child: child.io_counters().read_bytes))
 
 
 def _status_mb(name: str) -> float:
@@ -175,9 +189,9 @@ def _evict(files: list[Path]) -> None:
         with path.open("rb") as file:
             os.fdatasync(file)  # Dirty pages would stay.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    before = psutil.Process().io_counters().read_bytes
+    before = _disk_bytes()
     with max(files, key=lambda path: path.stat().st_size).open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         file.read(1)
-    if psutil.Process().io_counters().read_bytes == before:
+    if _disk_bytes() == before:
         raise Skip("the data folder stays in memory after eviction, as it does in tmpfs")
