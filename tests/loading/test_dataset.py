@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import DEPTHS, REAL, needs_real_scans, nibabel_slices, save_scan, write_scans
 
-from asyncslice import AsyncSliceWarning, (
+from asyncslice import (
     AsyncSliceLoader,
     AsyncSliceWarning,
     SliceDataset,
