@@ -104,6 +104,11 @@ def test_slicers_ending_tells_a_label_map(tmp_path):
         assert paired(discover(tmp_path, field=field), tmp_path) == expected
 
 
+def test_a_folder_that_slicer_saved_is_one_patient(tmp_path):
+    source = build(tmp_path / "p7", "Chest.nrrd | Segmentation.seg.nrrd")
+    assert paired(discover(source), source) == {"p7": "Chest.nrrd | Segmentation.seg.nrrd"}
+
+
 def test_a_pattern_may_name_the_slices_of_a_series(tmp_path):
     build(tmp_path, "a/CT b/CT")
     cohort = discover(tmp_path, field="image={patient}/CT/*.dcm")

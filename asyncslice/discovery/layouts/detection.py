@@ -134,6 +134,9 @@ class _Detection:
             found_anew = suggest(self.listing, wrapper, files, self.survey)
             if found_anew and found_anew.has_labels and not found_anew.incomplete:
                 raise AmbiguityError("its images and label maps are not named alike")
+            # 3D Slicer names a segmentation after itself, not after its image.
+            if all(".seg." in path.name for path in pairing.files("label")):
+                return self.one_patient(pairing.root, files) or pairing
         return pairing
 
     def _resolve(self, wrapper: Path, files: list[Path], reason: str) -> Pairing:

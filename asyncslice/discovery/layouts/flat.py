@@ -125,8 +125,8 @@ def pair_by_name(
 
 
 def _hint(path: Path, patient: str) -> str:
-    before, _, after = stem(path.as_posix()).rpartition(patient or path.name)
-    return f"{before}{{patient}}{after}{extension(path.name)}"
+    before, found, after = stem(path.as_posix()).rpartition(patient or path.name)
+    return f"{before}{{patient}}{after if found else ''}{extension(path.name)}"
 
 
 def _look_like_channels(names: set[str]) -> bool:
