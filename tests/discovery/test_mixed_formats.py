@@ -11,7 +11,7 @@ from asyncslice.discovery import discover
 from asyncslice.errors import ConversionError
 
 sitk = pytest.importorskip("SimpleITK")
-pytest.importorskip("pydicom")
+pydicom = pytest.importorskip("pydicom")
 SEG = REAL.parent / "formats" / "dicom_seg" / "liver.dcm"
 
 
@@ -27,23 +27,15 @@ def write_zarr(path, voxels):
 
 def write_series(folder, voxels):
     folder.mkdir(parents=True, exist_ok=True)
-    writer = sitk.ImageFileWriter()
-    writer.KeepOriginalImageUIDOn()
-    writer.SetImageIO("GDCMImageIO")
     for z in range(voxels.shape[2]):
-        pixels = sitk.GetImageFromArray(voxels[:, :, z].T)
-        tags = {
-            "0008|0060": "CT",
-            "0020|000d": "1.2.3",
-            "0020|000e": "1.2.3.4",
-            "0020|0052": "1.2.3.5",
-            "0020|0032": f"0\\0\\{z}",
-            "0020|0037": "-1\\0\\0\\0\\-1\\0",
-        }
-        for tag, value in tags.items():
-            pixels.SetMetaData(tag, value)
-        writer.SetFileName(str(folder / f"{z}.dcm"))
-        writer.Execute(pixels)
+        instance = pydicom.Dataset()
+        instance.SOPClassUID, instance.Modality = pydicom.uid.CTImageStorage, "CT"
+        instance.StudyInstanceUID, instance.SeriesInstanceUID = "1.2.3", "1.2.3.4"
+        instance.ImagePositionPatient = [0, 0, z]
+        instance.ImageOrientationPatient = [-1, 0, 0, 0, -1, 0]
+        instance.PixelSpacing = [1, 1]
+        instance.set_pixel_data(voxels[:, :, z].T.copy(), "MONOCHROME2", 16)
+        instance.save_as(folder / f"{z}.dcm", enforce_file_format=True)
 
 
 def build(root, text):
