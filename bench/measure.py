@@ -168,8 +168,9 @@ def _of_children(ask: Callable[[psutil.Process], int]) -> Iterator[int]:
 
 
 def _largest_worker() -> float:
-    """Private memory in MB, which leaves out the batches and libraries that others map too."""
-    return max(_of_children(lambda child: child.memory_full_info().uss), default=0) / 1e6
+    """In MB, apart from the batches and libraries that it shares with other processes."""
+    sizes = _of_children(lambda child: (memory := child.memory_info()).rss - memory.shared)
+    return max(sizes, default=0) / 1e6
 
 
 def _disk_bytes() -> int:

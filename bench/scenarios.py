@@ -48,6 +48,7 @@ def _augmenting(title: str, pipeline: Callable, needs: tuple[str, ...], compress
 
 
 OURS = {"lz4": _ours("asyncslice, lz4", "lz4"), "delta": _ours("asyncslice, delta", "delta")}
+KERNEL = {"kernel": Contender("bare kernel, lz4", "bound", ours.bare_kernel, {"form": ["lz4"]})}
 MONAI = {"monai": _peer("MONAI CacheDataset", "npy", _BEST[:3], pipelines.monai, ("monai",))}
 LOADERS = {
     "blosc2": _peer("Blosc2, DataLoader", "b2nd", WORKERS),
@@ -120,12 +121,17 @@ _convert = partial(_task, build=tasks.convert, form="nii.gz")
 
 SCENARIOS = {
     "window": _steady(
-        "loading", "float32 and a window", WINDOWED, OURS | LOADERS | FRAMEWORKS | MONAI
+        "loading", "float32 and a window", WINDOWED, OURS | KERNEL | LOADERS | FRAMEWORKS | MONAI
     ),
     "stored": _steady(
-        "loading", "stored types", Work(), OURS | LOADERS | FRAMEWORKS | MONAI | OTHER_STORAGE
+        "loading",
+        "stored types",
+        Work(),
+        OURS | KERNEL | LOADERS | FRAMEWORKS | MONAI | OTHER_STORAGE,
     ),
-    "small": _steady("loading", "CT-128, batch 32", Work("ct128", 32), OURS | LOADERS | FRAMEWORKS),
+    "small": _steady(
+        "loading", "CT-128, batch 32", Work("ct128", 32), OURS | KERNEL | LOADERS | FRAMEWORKS
+    ),
     "affine": _steady("augmentation", "rotate and scale", ROTATED, OURS | AFFINE | MONAI),
     "affine-crop": _steady(
         "augmentation",
