@@ -1,7 +1,11 @@
-"""The outputs that find a labelled voxel for a `Crop` to centre on."""
+"""Finding a labelled voxel for a `Crop` to centre on."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
+from asyncslice.dataset.draws import subkeys
 from asyncslice.grid import Array
 from asyncslice.read.plan import (
     CLASS,
@@ -9,9 +13,13 @@ from asyncslice.read.plan import (
     LOCATE,
     MAP_CLASSES,
     NEAREST,
+    Plan,
+    joined,
     plain_outputs,
 )
 from asyncslice.sources.base import Stack
+
+_NOT_FOUND = np.iinfo(np.int64).max
 
 
 def search_outputs(
@@ -37,3 +45,32 @@ def search_outputs(
         classes = np.array([] if ignore is None else [(ignore, 0)], CLASS)
     outputs["class_count"] = len(classes)
     return outputs, classes
+
+
+def search(
+    searches: Sequence[tuple[Array, Array]],
+    samples: Array,
+    first_stacks: Array,
+    positions: Array,
+    keys: Array,
+    run: Callable[[Plan], None],
+) -> tuple[Array, Array]:
+    """Which of some samples have a labelled voxel in their slice, and its (position, row, column).
+
+    Among the channels of one map, the least priority wins.
+    """
+    parts, tables = zip(*searches, strict=True)
+    outputs = joined(parts)
+    owners = np.arange(len(parts)).repeat([*map(len, parts)])
+    outputs["stack"] += first_stacks[owners]
+    outputs["first_class"] = np.array([0, *accumulate(map(len, tables))])[owners]
+    outputs["matrix"][:, 0, 3] = positions[owners]
+    outputs["sample"] = samples[owners]
+    outputs["seed"] = subkeys(keys[owners], outputs["channel"])
+    outputs["start"] = 3 * np.arange(len(outputs))
+    found = np.empty((len(outputs), 3), np.int64)
+    run(Plan([], outputs, [found], classes=joined(tables)))
+    order = np.lexsort((found[:, 0], owners))
+    best = order[(np.diff(owners, prepend=-1) > 0) & (found[order, 0] != _NOT_FOUND)]
+    found[best, 0] = positions[owners[best]]
+    return owners[best], found[best]

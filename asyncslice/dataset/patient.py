@@ -21,7 +21,10 @@ class Patient:
     Attributes:
         stacks: Those of the fields, and then a label map that only a `Crop` looks at.
         frame: Its geometry, as the bytes of one FRAME.
-        outputs: The bytes of one sample's outputs. Stacks and targets count through its fields.
+        positions: For each slice of the source file, its position in the stacks.
+        outputs: The bytes of the outputs of the central window at position 0. Their stacks and
+            targets count through its fields.
+        row_sizes: For each output, the voxels of its field in a sample.
         signature: The name, type and shape of each field of a sample.
     """
 
@@ -45,7 +48,8 @@ class Patient:
 
         self.flipped = self.stacks[0].flipped
         self.layout = recipe.layout(source, number, self.stacks[0].shape[1:])
-        self.frame = make_frame(self.layout, self.flipped, recipe)
+        self.frame = make_frame(self.layout, recipe)
+        self.positions = range(self.layout.stored[0])[:: -1 if self.flipped else 1]
         self.classes = np.concatenate([field.classes for field in self.fields.values()])
         self.signature: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
         parts, first_class = [], 0
@@ -57,8 +61,9 @@ class Patient:
             parts.append(outputs)
             self.signature += ((name, field.dtype.name, shape),)
         self.has_depth = bool(recipe.context) or len(recipe.size) == 3
-        self.sample_voxels = sum(math.prod(shape) for _, _, shape in self.signature)
-        self.output_count = sum(map(len, parts))
+        sizes = [math.prod(shape) for _, _, shape in self.signature]
+        self.sample_voxels = sum(sizes)
+        self.row_sizes = np.repeat(sizes, [*map(len, parts)])
         self.outputs = b"".join(part.tobytes() for part in parts)
 
     @cached_property
@@ -80,12 +85,12 @@ class Patient:
             (depth + 2 * context, height, width),
             may_pad=bool(recipe.steps) or bool((layout.size > layout.resampled).any()),
         )
-        outputs["matrix"] = 0
+        outputs["matrix"] = layout.matrix(layout.start)
+        outputs["matrix"][:, 0, 3] = -context
         outputs["step_count"] = 0 if field.is_label else len(recipe.intensity_steps)
         if len(recipe.size) == 3:
             return outputs, (len(outputs), depth, height, width)
         # Each neighbour has all channels before the next one's begin.
-        outputs["matrix"][:, 0, 3] = -context
         outputs["flags"] |= NEIGHBOURS
         outputs["start"] = np.arange(len(outputs)) * height * width
         outputs["plane_stride"] = len(outputs) * height * width

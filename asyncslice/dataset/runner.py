@@ -13,6 +13,8 @@ from asyncslice.store.shard import open_file_limit
 
 # Some threads may each pin that many descriptors at once.
 _PINNED_SHARE = 8
+_UNWATCHED = memoryview(bytearray(8)).cast("q")
+_UNUSED = Chunks.of_array(np.zeros((1, 1, 1, 1), np.uint8))
 
 
 class Runner:
@@ -24,7 +26,7 @@ class Runner:
     """
 
     def __init__(self, requests: Executor | None = None) -> None:
-        self.progress = memoryview(bytearray(8)).cast("q")
+        self.progress = _UNWATCHED
         self.requests = requests
         self.bytes_read = 0
         self._fetches: dict[tuple[Stack, int], Future[bytes]] = {}
@@ -55,24 +57,24 @@ class Runner:
             future.cancel()
 
     def _run(self, stacks: list[Stack], plan: Plan, bypass_cache: bool) -> None:
-        outputs = plan.outputs
-        must_fetch = any(stack.reader.must_fetch for stack in stacks)
-        fetched = self._fetch(stacks, plan) if must_fetch else {}
-        samples = dict(zip(outputs["stack"].tolist(), outputs["sample"].tolist(), strict=True))
-        opened: list[Chunks] = []
-        for place, stack in enumerate(stacks):
-            if place in samples:
-                self.progress[0] = samples[place]
-                opened.append(stack.reader.chunks(fetched.pop(stack, None)))
-            else:
-                opened.append(_UNUSED)
+        opened = [ready for stack in stacks if (ready := stack.reader.ready)]
+        if len(opened) < len(stacks):
+            opened = self._open(stacks, plan)
         try:
             self.bytes_read += execute(
                 Plan(opened, *plan[1:]), self.progress, bypass_cache=bypass_cache
             )
         except ChunkError as error:
             cause = error.__cause__ or error
-            raise stacks[outputs["stack"][error.output]].reader.explain(cause) from cause
+            raise stacks[plan.outputs["stack"][error.output]].reader.explain(cause) from cause
+
+    def _open(self, stacks: list[Stack], plan: Plan) -> list[Chunks]:
+        fetched = self._fetch(stacks, plan) if any(one.reader.must_fetch for one in stacks) else {}
+        opened = [_UNUSED] * len(stacks)
+        for place, sample in dict(plan.outputs[["stack", "sample"]].tolist()[::-1]).items():
+            self.progress[0] = sample
+            opened[place] = stacks[place].reader.chunks(fetched.pop(stacks[place], None))
+        return opened
 
     def _fetch(self, stacks: list[Stack], plan: Plan) -> dict[Stack, dict[int, bytes]]:
         wanted = {
@@ -99,9 +101,6 @@ class Runner:
                 self.cancel()
                 raise
         return fetched
-
-
-_UNUSED = Chunks.of_array(np.zeros((1, 1, 1, 1), np.uint8))
 
 
 def _needed(stacks: list[Stack], plan: Plan) -> list[tuple[Stack, int, int, int]]:

@@ -4,6 +4,7 @@ kernel/plan.h has the same layout. Axes are in the order (slice, row, column).
 """
 
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from asyncslice.grid import Array
 TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")))
 MAX_SIDE = 2**22
 MAX_ELASTIC_POINTS = 16
+MAX_DISPLACEMENT = 2**18
 MAX_SIGMA = 20
 CHECKSUM_SIZE = 4
 
@@ -174,6 +176,11 @@ def plain_outputs(channels: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -
     outputs["plane_stride"] = shape[1] * shape[2]
     outputs["start"] = outputs["channel"] * outputs["plane_stride"] * shape[0]
     return outputs
+
+
+def joined(tables: Sequence[Array]) -> Array:
+    """Tables of one type as one. np.concatenate takes long to compare their members."""
+    return np.frombuffer(bytearray().join([one.tobytes() for one in tables]), tables[0].dtype)
 
 
 def slice_ranges(outputs: Array, points: Array, depths: Array) -> tuple[Array, Array]:

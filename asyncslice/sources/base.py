@@ -22,6 +22,7 @@ WAITING_THREADS = 32
 class ChunkReader(Protocol):
     """Gives the kernel a stack's slices. `ShardReader` says what each member does."""
 
+    ready: Chunks | None
     must_fetch: bool
 
     def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks: ...
@@ -99,6 +100,7 @@ class _ArrayReader:
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
+        self.ready: Chunks | None = chunks
 
     def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks:
         return self._chunks

@@ -56,6 +56,10 @@ class ShardReader:
 
     Args:
         header: The kernel's description of the stack.
+
+    Attributes:
+        ready: What `chunks` would give, if that takes no work.
+        must_fetch: Whether the kernel cannot read the chunks where they lie.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class ShardReader:
         self._blob: Blob | None = None
         self._index: Array | None = None
         self._index_read: Once[Array] = Once()
-        self._in_file: Chunks | None = None
+        self.ready: Chunks | None = None
         self.must_fetch = not storage.has_descriptors
 
     def chunks(self, fetched: Mapping[int, bytes] | None = None) -> Chunks:
@@ -79,13 +83,13 @@ class ShardReader:
             sizes = np.array([*map(len, fetched.values())], np.uint64)
             index[list(fetched)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
             return Chunks(self._table(index), b"".join(fetched.values()))
-        chunks = self._in_file
+        chunks = self.ready
         if chunks is None:
             try:
                 blob, index = self._open()
             except (DamageError, OSError) as error:
                 raise self.explain(error) from error
-            chunks = self._in_file = Chunks(self._table(index), blob.descriptor, blob)
+            chunks = self.ready = Chunks(self._table(index), blob.descriptor, blob)
         return chunks
 
     def fetch(self, position: int) -> bytes:
@@ -113,7 +117,7 @@ class ShardReader:
 
     def close(self) -> None:
         """Give up the descriptor once no plan holds it. The next read opens the file again."""
-        self._blob = self._in_file = None
+        self._blob = self.ready = None
 
     def _open(self) -> tuple[Blob, Array]:
         blob, index = self._blob, self._index

@@ -87,7 +87,7 @@ bool plan_is_sound(const Plan *plan) {
     for (size_t at = 0; sound && at < plan->step_count; at++)
         sound = step_is_sound(plan->steps + at);
     for (size_t at = 0; sound && at < plan->point_count; at++)
-        sound = fabsf(plan->points[at]) <= MAX_SIDE / 16;
+        sound = fabsf(plan->points[at]) <= MAX_DISPLACEMENT;
     for (size_t at = 0; sound && at < plan->output_count; at++)
         sound = output_is_sound(plan, plan->outputs + at);
     return sound;

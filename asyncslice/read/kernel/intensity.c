@@ -82,8 +82,10 @@ INLINE void bend_loop(Image *image, float from, float range, float gamma) {
     float *voxels = image->voxels, divisor = copysignf(fmaxf(fabsf(range), TINY), range);
     for (size_t at = 0, count = image->count; at < count; at++) {
         float voxel = voxels[at], share = (voxel - from) / divisor;
-        float bounded = share > FLT_MIN ? share : FLT_MIN;
-        float power = power2(gamma * logarithm2(bounded < 1 ? bounded : 1));
+        int32_t bits = (int32_t)load_u32(&share); /* Held within FLT_MIN and 1. */
+        bits = bits > 0x00800000 ? bits : 0x00800000;
+        bits = bits < 0x3F800000 ? bits : 0x3F800000;
+        float power = power2(gamma * logarithm2(load_f32(&bits)));
         float bent = (share > 0 ? power : 0) * range + from;
         voxels[at] = fabsf(voxel) <= FLT_MAX ? bent : voxel;
     }

@@ -30,7 +30,9 @@ INLINE float logarithm2(float x) {
 
 /* For `x` up to 0. */
 INLINE float power2(float x) {
-    x = x > -126 ? x : -126;
+    /* At least -100, since subnormal results are slow. Compared as bits, it stays vector code. */
+    uint32_t bounded = load_u32(&x) < 0xC2C80000 ? load_u32(&x) : 0xC2C80000;
+    x = load_f32(&bounded);
     int32_t whole = (int32_t)(x - 0.5f);
     float rest = x - (float)whole;
     uint32_t bits = (uint32_t)(whole + 127) << 23;

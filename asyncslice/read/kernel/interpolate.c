@@ -18,24 +18,25 @@ INLINE int32_t within(uint32_t coordinate, int32_t last) {
     return value < last ? value : last;
 }
 
+/* Gives the point's whole voxels along an axis, and notes the fraction that is left. */
+INLINE int32_t split(Points *restrict points, const Line *line, Axis axis, size_t at, bool linear) {
+    int bits = line->fraction_bits;
+    int32_t coordinate = within(line->terms[axis][at] + line->base[axis], line->last[axis]);
+    if (linear)
+        points->fractions[axis][at] = (float)(coordinate & ((1 << bits) - 1)) * line->unit;
+    return coordinate >> bits;
+}
+
 INLINE void place_points(Points *restrict points, const Box *box, const Line *given, size_t count,
                          bool planar, bool linear) {
-    Line line = *given;
-    int32_t strides[] = {box->slice_stride, box->row_stride, 1};
-    int bits = line.fraction_bits;
-    int32_t mask = (1 << bits) - 1;
-    float unit = 1.0f / (1 << bits);
-    int32_t start = planar ? (within(line.base[SLICE], line.last[SLICE]) >> bits) * strides[0] : 0;
-    for (size_t at = 0; at < count; at++) {
-        int32_t place = start;
-        for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++) {
-            int32_t coordinate = within(line.terms[axis][at] + line.base[axis], line.last[axis]);
-            place += (coordinate >> bits) * strides[axis];
-            if (linear)
-                points->fractions[axis][at] = (float)(coordinate & mask) * unit;
-        }
-        points->places[at] = place;
-    }
+    const Line line = *given;
+    int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
+    int32_t slice = within(line.base[SLICE], line.last[SLICE]) >> line.fraction_bits;
+    for (size_t at = 0; at < count; at++)
+        points->places[at] =
+            (planar ? slice : split(points, &line, SLICE, at, linear)) * slice_stride +
+            split(points, &line, ROW, at, linear) * row_stride +
+            split(points, &line, COLUMN, at, linear);
 }
 
 INLINE void find_points_loop(Points *points, const Box *box, const Line *line, size_t count,

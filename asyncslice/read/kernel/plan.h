@@ -29,7 +29,7 @@ enum {
     LOCATE = 32,
 };
 
-enum { MAX_SIDE = 1 << 22, MAX_ELASTIC_POINTS = 16, MAX_SIGMA = 20 };
+enum { MAX_SIDE = 1 << 22, MAX_ELASTIC_POINTS = 16, MAX_DISPLACEMENT = 1 << 18, MAX_SIGMA = 20 };
 
 typedef struct {
     double matrix[3][4];

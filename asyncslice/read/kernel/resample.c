@@ -22,7 +22,7 @@ static Line make_line(const Walk *walk, int64_t column) {
     bool nearest = walk->output->flags & NEAREST;
     int bits = footprint->fraction_bits;
     int64_t one = 1 << bits;
-    Line line = {.fraction_bits = bits};
+    Line line = {.fraction_bits = bits, .unit = 1.0f / one};
     for (Axis axis = 0; axis < 3; axis++) {
         int64_t base = walk->base[axis] - footprint->first[axis] * one - (nearest ? 0 : one / 2);
         line.terms[axis] = walk->short_terms[axis] + column;

@@ -47,6 +47,7 @@ typedef struct {
     uint32_t base[3];
     int32_t last[3];
     int fraction_bits;
+    float unit; /* What a coordinate of 1 is worth, in voxels. */
     bool planar;
 } Line;
 

@@ -84,7 +84,7 @@ def _logarithm2(x: Array) -> Array:
 
 
 def _power2(x: Array) -> Array:
-    x = np.fmax(x, -126)
+    x = np.fmax(x, -100)
     whole = (x - np.float32(0.5)).astype(np.int32)
     coefficients = 0.00015403530, 0.0013333558, 0.0096181291, 0.055504109, 0.24022651, 0.69314718, 1
     sums = _series(x - whole.astype(np.float32), *coefficients)
