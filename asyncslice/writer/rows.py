@@ -1,4 +1,4 @@
-"""A batch and its predictions, taken apart into one array per slice."""
+"""A batch and its predictions, taken apart into one array per sample."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,17 +7,18 @@ import numpy as np
 
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
+from asyncslice.writer.windows import Key, Windows
 
 
 class Row(NamedTuple):
-    """The (C, H, W) prediction for one slice."""
+    """The (C, D, H, W) prediction for one window. That of a slice has a depth of 1."""
 
     patient: str
-    slice: int
+    key: Key
     values: Array
 
 
-def split_rows(batch: Any, predictions: Any) -> list[Row]:
+def split_rows(batch: Any, predictions: Any, windows: Windows) -> list[Row]:
     """The rows of a batch, or the one row of a sample."""
     if not (isinstance(batch, Mapping) and "patient" in batch and "slice" in batch):
         raise UsageError(
@@ -32,27 +33,43 @@ def split_rows(batch: Any, predictions: Any) -> list[Row]:
             f'batch["slice"] must hold a whole number for each of the {len(patients)} entries of '
             f'batch["patient"], not {batch["slice"]!r:.80}. Pass the batch as the loader gave it.'
         )
-    arrays = _per_slice(predictions, single)
+    tiles = _tiles(batch, len(patients), windows.axes) if windows.tiled else None
+    keys = windows.make_keys(slices, tiles).astype(np.int64).tolist()
+    axes = windows.axes
+    arrays = _per_sample(predictions, single, axes)
     if len(arrays) != len(patients) or any(
-        one.ndim not in (2, 3) or not one.size for one in arrays
+        one.ndim not in (axes, axes + 1) or not one.size for one in arrays
     ):
         found = f"{len(arrays)} of shape {arrays[0].shape}" if arrays else "none"
+        sides = "D, H, W" if axes == 3 else "H, W"
         raise UsageError(
-            f"Expected a prediction of shape (H, W) or (C, H, W) for each of the {len(patients)} "
-            f"slices, but got {found}."
+            f"Expected a prediction of shape ({sides}) or (C, {sides}) for each of the "
+            f"{len(patients)} {windows.noun}s, but got {found}."
         )
     return [
-        Row(patient, index, array.reshape(-1, *array.shape[-2:]))
-        for patient, index, array in zip(patients, slices.tolist(), arrays, strict=True)
+        Row(patient, tuple(key), array.reshape(-1, *(1, *array.shape[-axes:])[-3:]))
+        for patient, key, array in zip(patients, keys, arrays, strict=True)
     ]
 
 
-def _per_slice(predictions: Any, single: bool) -> list[Array]:
+def _tiles(batch: Mapping[str, Any], count: int, axes: int) -> Array:
+    if "tile" in batch:
+        tiles = _as_array(batch["tile"], 'batch["tile"]')
+        if tiles.dtype.kind in "iu" and tiles.shape[-1:] == (axes,) and tiles.size == count * axes:
+            return tiles.reshape(count, axes)
+    raise UsageError(
+        f'The writer\'s dataset is tiled, so batch["tile"] must hold {axes} whole numbers for each '
+        f"sample, not {batch.get('tile')!r:.80}. Give the loader the same dataset, and keep that "
+        "key in a transform or collate_fn."
+    )
+
+
+def _per_sample(predictions: Any, single: bool, axes: int) -> list[Array]:
     if isinstance(predictions, list | tuple) and not single:
         return [_as_array(one, "predictions") for one in predictions]
     array = _as_array(predictions, "predictions")
     # A sample's prediction may still have the batch axis that the model needed.
-    return [array] if array.ndim == 0 or (single and array.ndim < 4) else list(array)
+    return [array] if array.ndim == 0 or (single and array.ndim < axes + 2) else list(array)
 
 
 def _as_array(value: Any, what: str) -> Array:

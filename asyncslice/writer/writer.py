@@ -14,10 +14,10 @@ import numpy as np
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import AsyncSliceWarning, UsageError
-from asyncslice.order.epoch import group_by
 from asyncslice.writer.files import file_names, is_prediction, save_volume
 from asyncslice.writer.rows import Row, split_rows
-from asyncslice.writer.volume import PartialVolume
+from asyncslice.writer.volume import FileVolume, PartialVolume
+from asyncslice.writer.windows import Windows
 
 _INCOMPLETE = "incomplete"
 _PATIENTS_SHOWN = 5
@@ -25,22 +25,25 @@ _INT64 = np.iinfo(np.int64)
 
 
 class VolumeWriter:
-    """Gathers predictions for slices, in any order, into one NIfTI file per patient.
+    """Gathers predictions for slices or tiles, in any order, into one NIfTI file per patient.
 
-    It undoes the dataset's padding, cropping and reorientation, but not its transforms. A patient
-    is saved, and leaves memory, once all of the dataset's slices of it have come. Of a slice that
+    It undoes the dataset's spacing, resizing, padding, cropping and reorientation, but not its
+    transforms: labels by nearest neighbour and floats linearly. Where tiles overlap, floats are
+    blended with Gaussian weights, and labels come from the tile whose centre is nearest. A patient
+    is saved, and leaves memory, once all of the dataset's samples of it have come. Of a sample that
     comes twice, the first prediction counts. Threads may share a writer.
 
     Args:
-        dataset: The dataset that the batches come from.
+        dataset: The dataset that the batches come from. It must not be augmented.
         folder: Where `<patient>.nii.gz` go. It is made if need be.
         fill: The value of margins that `size` cropped away, and of slices that the dataset lacks.
         overwrite: Replace any file in the way. By default only earlier predictions are replaced.
+        argmax: Take a channel per class, and save the number of the greatest on the source's grid.
 
     Example:
-        >>> with VolumeWriter(dataset, "predictions") as writer:
+        >>> with VolumeWriter(dataset, "predictions", argmax=True) as writer:
         ...     for batch in AsyncSliceLoader(dataset, batch_size=16):
-        ...         writer.write(batch, model(batch["image"]).argmax(1))
+        ...         writer.write(batch, model(batch["image"]))
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class VolumeWriter:
         *,
         fill: float = 0,
         overwrite: bool = False,
+        argmax: bool = False,
     ) -> None:
         if not isinstance(dataset, SliceDataset):
             raise UsageError(
@@ -61,16 +65,11 @@ class VolumeWriter:
         self.dataset = dataset
         self.folder = _local_folder(folder)
         self._fill = float(fill)
-        source, index = dataset.source, dataset.index
-        if len(index):
-            source.geometry(index.patients.item(0))  # Refuse now a source that has none.
-        self._numbers = {source.patients[one]: one for one in np.unique(index.patients).tolist()}
-        self._wanted = {
-            patient: index.slices[group]
-            for patient, group in zip(self._numbers, group_by(index.patients), strict=True)
-        }
+        self._argmax = bool(argmax)
+        self._windows = Windows(dataset)
+        self._numbers = self._windows.numbers
         # Named among all of the source's patients, so that every shard agrees on the names.
-        self._names = file_names(source.patients)
+        self._names = file_names(dataset.source.patients)
         self._unfinished: dict[str, PartialVolume] = {}
         self._written: dict[str, Path] = {}
         self._kind: str | None = None
@@ -93,10 +92,12 @@ class VolumeWriter:
         """Take the predictions for a batch or a sample, and return the files that they complete.
 
         Args:
-            predictions: A tensor or an array, (B, H, W) or (B, C, H, W); without B for a sample.
-                Integers and booleans are label maps. A refused batch changes nothing.
+            predictions: A tensor or an array, (B, H, W) or (B, C, H, W), with D before H for 3D
+                tiles; without B for a sample. Integers and booleans are label maps, unless
+                `argmax` is set. A refused batch changes nothing.
         """
-        rows = split_rows(batch, predictions)
+        rows = split_rows(batch, predictions, self._windows)
+        self._check_tiling(batch)
         with self._lock:
             if self._closed:
                 raise UsageError("The writer is closed. Make a new one for each pass.")
@@ -107,17 +108,18 @@ class VolumeWriter:
             self._kind = kind
             for row in rows:
                 if row.patient not in self._written:
-                    self._volume(row).place(row.slice, row.values)
+                    self._volume(row).place(row.key, row.values)
             return self._save_complete()
 
     def close(self) -> None:
-        """Raise `UsageError` if slices are missing, after saving the rest under `incomplete/`."""
+        """Raise `UsageError` if samples are missing, after saving the rest under `incomplete/`."""
         with self._lock:
             if self._closed:
                 return
             self._save_complete()  # Any that a full disk, say, held up.
             for patient, volume in self._unfinished.items():
-                save_volume(self._incomplete_path(patient), volume.voxels, volume.geometry.header)
+                volume.flush()
+                _save(self._incomplete_path(patient), volume)
             report = self._describe_missing()
             self._closed = True
             self._unfinished.clear()
@@ -151,25 +153,43 @@ class VolumeWriter:
                         "its label map. Choose another folder, or pass overwrite=True."
                     )
 
-    def _check_place(self, row: Row) -> None:
-        require_known("patient", row.patient, self._numbers, "the writer's dataset")
-        what = f"slice {row.slice} of patient {row.patient!r}"
-        if row.slice not in self._wanted[row.patient]:
-            raise UsageError(f"The writer's dataset lacks {what}. Give it the loader's dataset.")
-        shapes = self.dataset.source.shapes
-        assert shapes is not None  # A source with geometry knows its shapes.
-        size = self.dataset.recipe.size or tuple(shapes[self._numbers[row.patient]].tolist())
-        if row.values.shape[1:] != size:
+    def _check_tiling(self, batch: Mapping[str, Any]) -> None:
+        recipe = self.dataset.recipe
+        expected = self._windows.tiled or "tile" in (*(recipe.fields or ()), *recipe.attributes)
+        if "tile" in batch and recipe.size and not expected:
             raise UsageError(
-                f"The prediction for {what} has height and width {row.values.shape[1:]}, but the "
-                f"dataset's slice has {size}. Put channels first, and undo any resizing that a "
-                "transform or the model did."
+                "The batch holds tiles, but the writer's dataset is not tiled. Give it the "
+                "loader's dataset."
+            )
+
+    def _check_place(self, row: Row) -> None:
+        windows = self._windows
+        require_known("patient", row.patient, self._numbers, "the writer's dataset")
+        what = f"{windows.describe(row.key)} of patient {row.patient!r}"
+        volume = self._unfinished.get(row.patient)
+        awaited = volume is not None and row.key in volume.missing
+        if not (awaited or (windows.keys[row.patient] == row.key).all(axis=1).any()):
+            raise UsageError(f"The writer's dataset lacks {what}. Give it the loader's dataset.")
+        layout = volume.layout if volume else windows.layout(row.patient)
+        found, size = row.values.shape[-windows.axes :], layout.size.tolist()[-windows.axes :]
+        if list(found) != size:
+            sides = "depth, height and width" if windows.axes == 3 else "height and width"
+            raise UsageError(
+                f"The prediction for {what} has {sides} {found}, but the dataset's {windows.noun} "
+                f"has {tuple(size)}. Put channels first, and undo any resizing that a transform "
+                "or the model did."
             )
 
     def _check_values(self, row: Row, earlier: str | None) -> str:
         """Describe a prediction, which must be of the same kind as those before it."""
-        is_label = row.values.dtype.kind != "f"
-        kind = f"{'integers' if is_label else 'floats'} in {len(row.values)} channel(s)"
+        if self._argmax and len(row.values) == 1:
+            raise UsageError(
+                "argmax=True needs a channel for each class, but the prediction has one. Pass the "
+                "model's whole output, or leave argmax out for label maps and single channels."
+            )
+        is_float = row.values.dtype.kind == "f"
+        is_label = self._argmax or not is_float
+        kind = f"{'floats' if is_float else 'integers'} in {len(row.values)} channel(s)"
         if earlier not in (None, kind):
             raise UsageError(
                 f"These predictions are {kind}, but earlier ones were {earlier}. Use one writer, "
@@ -185,15 +205,17 @@ class VolumeWriter:
         if row.patient not in self._unfinished:
             source = self.dataset.source
             geometry = source.geometry(self._numbers[row.patient])
-            self._unfinished[row.patient] = PartialVolume(
-                geometry, str(source.plane), self._wanted[row.patient], row.values, self._fill
-            )
+            channels = 1 if self._argmax else len(row.values)
+            is_label = self._argmax or row.values.dtype.kind != "f"
+            file = FileVolume(geometry, str(source.plane), channels, is_label, self._fill)
+            volume = PartialVolume(self._windows, row.patient, file, self._argmax)
+            self._unfinished[row.patient] = volume
         return self._unfinished[row.patient]
 
     def _save_complete(self) -> list[Path]:
         complete = {name: one for name, one in self._unfinished.items() if not one.missing}
         for patient, volume in complete.items():
-            save_volume(self.path(patient), volume.voxels, volume.geometry.header)
+            _save(self.path(patient), volume)
             self._written[patient] = self.path(patient)
             del self._unfinished[patient]
             with suppress(OSError):  # What an earlier run left of this patient is now obsolete.
@@ -208,20 +230,25 @@ class VolumeWriter:
         patients = [patient for patient in self._numbers if patient not in self._written]
         if not patients:
             return None
-        lines = [f"Slices are missing for {len(patients)} of {len(self._numbers)} patients:"]
+        windows, counts = self._windows, f"{len(patients)} of {len(self._numbers)}"
+        lines = [f"{windows.noun.capitalize()}s are missing for {counts} patients:"]
         for patient in patients[:_PATIENTS_SHOWN]:
             volume = self._unfinished.get(patient)
-            missing = f"slices {listing(sorted(volume.missing))}" if volume else "all slices"
+            missing = windows.describe_all(volume.missing) if volume else f"all {windows.noun}s"
             lines.append(f"    {patient!r}: {missing}")
         if len(patients) > _PATIENTS_SHOWN:
             lines.append(f"    and {len(patients) - _PATIENTS_SHOWN} more")
         if self._unfinished:
             lines.append(f"What did arrive of them is saved in {self.folder / _INCOMPLETE}.")
         lines.append(
-            "A whole pass is needed, without drop_last or a sampler that skips slices. On several "
+            "A whole pass is needed, without drop_last or a sampler that skips samples. On several "
             'ranks, use dataset.shard(n, i, by="patient") and a loader with world_size=1.'
         )
         return "\n".join(lines)
+
+
+def _save(path: Path, volume: PartialVolume) -> None:
+    save_volume(path, volume.file.voxels, volume.file.geometry.header)
 
 
 def _local_folder(folder: Any) -> Path:
