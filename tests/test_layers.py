@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "sampling": BASE | {"dataset", "order"},
     "compat": set(),
     "engine": BASE | {"compat", "dataset", "order"},
-    "writer": BASE | SCANS | {"store", "sources", "dataset", "order"},
+    "writer": BASE | SCANS | {"read", "store", "sources", "dataset", "order"},
     "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
     "cli": BASE | SCANS | {"read", "store", "conversion", "dataset", "loader"},
 }

@@ -221,14 +221,15 @@ def test_a_failed_save_leaves_the_old_file_and_is_tried_again(scans, store, tmp_
 def test_any_id_stays_inside_the_folder(scans, tmp_path):
     kept = ["Müller 1", "p1", "1.2.840"]
     ids = [*kept, "../up", "..", "a/b", "a\\b", str(tmp_path / "absolute"), "P1", "x" * 300]
+    scan = shutil.copy(scans / "images" / "d.nii.gz", tmp_path / "scan.nii.gz")
     with (tmp_path / "cases.csv").open("w", newline="", encoding="utf-8") as file:
-        rows = [(patient, scans / "images" / "d.nii.gz") for patient in ids]
+        rows = [(patient, scan) for patient in ids]
         csv.writer(file).writerows([("patient", "image"), *rows])
     dataset, folder = SliceDataset.from_nifti(tmp_path / "cases.csv"), tmp_path / "in" / "out"
     with VolumeWriter(dataset, folder) as writer:
         for number, patient in enumerate(ids):
             writer.write({"patient": patient, "slice": 0}, np.full((10, 12), number))
-    assert set(tmp_path.rglob("*.nii.gz")) == set(folder.iterdir())
+    assert set(tmp_path.rglob("*.nii.gz")) == {scan, *folder.iterdir()}
     assert [voxels(writer.path(patient)).max() for patient in ids] == list(range(len(ids)))
     assert [writer.path(patient).name for patient in kept] == [f"{one}.nii.gz" for one in kept]
 
@@ -283,7 +284,7 @@ def test_bad_arguments(store, dataset, tmp_path):
     loaded = SliceDataset.from_function(lambda _: {"image": np.zeros((1, 2, 2))}, {"p": 1})
     for call, message in [
         (lambda: VolumeWriter(store, tmp_path), "needs a SliceDataset"),
-        (lambda: VolumeWriter(loaded, tmp_path), "no NIfTI geometry"),
+        (lambda: VolumeWriter(loaded, tmp_path), "no geometry"),
         (lambda: VolumeWriter(dataset, tmp_path / "file"), "Cannot make"),
         (lambda: VolumeWriter(dataset, "memory://out"), "path on this machine"),
         (lambda: VolumeWriter(dataset, tmp_path, fill="0"), "fill must be a number"),
