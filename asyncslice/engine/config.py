@@ -54,4 +54,4 @@ class LoaderConfig:
 def sample_voxels(dataset: SliceDataset) -> int:
     """A rough measure of a sample's cost: a slice is decoded whole, and a patch has depth."""
     size = dataset.recipe.size
-    return max(dataset.source.slice_voxels(), math.prod(size) if size else 0)
+    return max(dataset.source.slice_voxels(), math.prod(size[-2:])) * math.prod(size[:-2])

@@ -7,12 +7,14 @@ from contextlib import suppress
 
 import loky
 
-from asyncslice.sources.base import WAITING_THREADS, Source
+from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.engine.config import sample_voxels
+from asyncslice.sources.base import WAITING_THREADS
 
 # Each worker keeps `prefetch_factor` batches in memory, and few models can use more than these.
 _MOST_WORKERS = 16
 _MOST_THREADS = 4
-# Smaller slices decode so quickly that threads would mostly wait for the GIL.
+# Smaller samples are read so quickly that threads would mostly wait for the GIL.
 _VOXELS_FOR_THREADS = 200 * 200
 
 
@@ -47,11 +49,12 @@ def auto_workers(cores: int) -> int:
     return 0 if multiprocessing.current_process().daemon else min(cores, _MOST_WORKERS)
 
 
-def auto_threads(cores: int, workers: int, source: Source) -> int:
+def auto_threads(cores: int, workers: int, dataset: SliceDataset) -> int:
     """The cores that the workers leave over, or many where reads mostly wait."""
+    source = dataset.source
     if source.latency_bound:
         return WAITING_THREADS
-    if source.loads_volumes or source.slice_voxels() < _VOXELS_FOR_THREADS:
+    if source.loads_volumes or sample_voxels(dataset) < _VOXELS_FOR_THREADS:
         return 1
     return max(min(cores // max(workers, 1), _MOST_THREADS), 1)
 

@@ -46,6 +46,8 @@ class AsyncSliceLoader:
         device: Where to deliver batches. The next one is copied ahead.
         output: "torch" for tensors, or "numpy" for arrays, which needs no torch import.
         generator: A torch generator, whose initial seed stands in for `seed`.
+        prefetch_factor: Tasks in flight per worker. A task is a batch, or where no user's code
+            runs, several small ones.
         persistent_workers: False starts new workers for each pass.
 
     Example:
@@ -154,9 +156,7 @@ class AsyncSliceLoader:
     @property
     def threads_per_worker(self) -> int:
         """The number of reader threads, with "auto" worked out."""
-        return self._threads or cores.auto_threads(
-            self._cores(), self.num_workers, self.dataset.source
-        )
+        return self._threads or cores.auto_threads(self._cores(), self.num_workers, self.dataset)
 
     @property
     def stats(self) -> dict[str, float]:

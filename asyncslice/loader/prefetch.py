@@ -149,8 +149,9 @@ class Prefetcher:
             largest = int(np.bincount(config.dataset.index.patients).max(initial=0))
             self._horizon = (2 * config.patients_in_memory + workers + 1) * largest
         self._bundles = {}
-        self._first = self._taken = self._samples_ahead = 0
-        self.mailbox = Mailbox(config.in_order)
+        self._taken: int = 0
+        self._first = self._samples_ahead = 0
+        self.mailbox: Mailbox = Mailbox(config.in_order)
         self.mailbox.end = math.inf if self._draws else len(draws)
         self._schedule = Schedule(self.mailbox, volumes)
         for draw in draws:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncslice.order.epoch import group_by
+from asyncslice.order.epoch import Ranks, group_by
 from asyncslice.order.keyed_random import Indices, KeyedRandom
 
 
@@ -30,6 +30,33 @@ def draw_balanced(
         deeper = [level[group] for level in levels[1:]]
         drawn[places] = draw_balanced(members[group], deeper, len(places), random)
     return drawn
+
+
+def draw_in_turns(
+    turns: Indices,
+    pools: Sequence[tuple[Indices, Sequence[Indices]]],
+    ranks: Ranks,
+    random: KeyedRandom,
+) -> Indices:
+    """One rank's draws, each from the pool that `turns` names: members and levels to balance."""
+    order = np.empty(len(turns), np.int64)
+    for number, (members, levels) in enumerate(pools):
+        places = np.flatnonzero(turns == number)
+        drawn = draw_balanced(members, levels, len(places) * ranks.world_size, random)
+        order[places] = ranks.strided(drawn)
+    return order
+
+
+def take_turns(shares: Sequence[Fraction], count: int) -> Indices:
+    """Whose turn each of `count` places is, with each one's turns evenly spaced."""
+    places = [
+        (np.arange(int(count * share) + len(shares)) + 0.5)
+        * float(share.denominator)
+        / float(share.numerator)
+        for share in shares
+    ]
+    owners = np.repeat(np.arange(len(shares)), list(map(len, places)))
+    return owners[np.argsort(np.concatenate(places), kind="stable")[:count]]
 
 
 def spread(fraction: float, count: int) -> NDArray[np.bool_]:

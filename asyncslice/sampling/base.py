@@ -162,12 +162,13 @@ class SeededSampler(EpochSampler):
         return position + Ranks(0, world_size).share_size(self.total() - position) * world_size
 
     def __len__(self) -> int:
-        owner = self._owner and self._owner()
+        owner = self._owner() if self._owner else None
         return self.count(self._own_ranks() if owner is None else owner.ranks)
 
     def __iter__(self) -> Iterator[Any]:
         """A new order each time. In an `AsyncSliceLoader` it only shows that loader's next one."""
-        if (owner := self._owner and self._owner()) is not None:
+        owner = self._owner() if self._owner else None
+        if owner is not None:
             epoch = owner.next_epoch()
         else:
             ranks = self._own_ranks()

@@ -1,5 +1,7 @@
 """Samplers that decide whole batches."""
 
+from typing import Literal
+
 import numpy as np
 
 from asyncslice.checks import whole_number
@@ -18,6 +20,9 @@ class PatientBatchSampler(SeededSampler):
     unless it has fewer than `slices`.
 
     Args:
+        slices: How many to draw; or "all" for whole patients, as multiple-instance learning needs.
+            An epoch then has each patient once, and batches differ in length.
+        ordered: Sort each patient's slices by their index. With "all" they always are.
         num_batches: The length of an epoch, over all ranks; by default what the dataset fills.
 
     Example:
@@ -30,46 +35,65 @@ class PatientBatchSampler(SeededSampler):
         self,
         dataset: SliceDataset,
         patients: int,
-        slices: int,
+        slices: int | Literal["all"],
         *,
+        ordered: bool = False,
         num_batches: int | None = None,
         seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        super().__init__(dataset, seed, rank, world_size, even_ranks=True)
+        whole = isinstance(slices, str) and slices == "all"
+        # Whole patients may be for evaluation, where the loader's even_ranks=False must hold.
+        super().__init__(dataset, seed, rank, world_size, even_ranks=None if whole else True)
         self.patients = whole_number("patients", patients, 1)
-        self.slices = whole_number("slices", slices, 1)
+        self.slices = None if whole else whole_number('slices, unless "all",', slices, 1)
+        self.ordered = bool(ordered) or whole
         if self.patients > len(dataset.patients):
             raise UsageError(
                 f"A batch cannot have {patients} different patients: the dataset has "
                 f"{len(dataset.patients)}. Ask for fewer."
             )
-        if num_batches is None:
+        if num_batches is None and self.slices:
             num_batches = max(len(dataset) // (self.patients * self.slices), 1)
+        elif num_batches is None:
+            num_batches = -(-len(dataset.patients) // self.patients)
         self._count = whole_number("num_batches", num_batches, 1)
 
-    def items(self, epoch: Epoch) -> Indices:
-        ranks = epoch.ranks
+    def items(self, epoch: Epoch) -> Indices | list[Indices]:
+        ranks, index = epoch.ranks, self.dataset.index
+        owners, random = index.patient_ranks(), epoch.random("patients")
+        if self.slices is None:
+            bags = [self._sorted(group) for group in group_by(owners)]
+            hands: list[Indices] = []
+            while len(hands) < self._count:
+                cuts = range(self.patients, len(bags), self.patients)
+                hands += np.split(random.permutation(len(bags)), cuts)
+            mine = ranks.strided(np.arange(self._count))
+            return [np.concatenate([bags[patient] for patient in hands[at]]) for at in mine]
         count = ranks.share_size(self._count) * ranks.world_size
-        owners = self.dataset.index.patient_ranks()
-        random = epoch.random("patients")
-        return ranks.strided(
-            draw_patient_batches(owners, self.patients, self.slices, count, random)
-        )
+        drawn = draw_patient_batches(owners, self.patients, self.slices, count, random)
+        if self.ordered:
+            drawn = self._sorted(drawn.reshape(-1, self.slices)).reshape(drawn.shape)
+        return ranks.strided(drawn)
 
     def total(self) -> int:
         return self._count
 
     def describe(self) -> str:
+        ordered = ", ordered=True" if self.ordered and self.slices else ""
         return (
-            f"PatientBatchSampler(patients={self.patients}, slices={self.slices}, "
-            f"num_batches={self._count})"
+            f"PatientBatchSampler(patients={self.patients}, slices={self.slices or 'all'}, "
+            f"num_batches={self._count}{ordered})"
         )
+
+    def _sorted(self, samples: Indices) -> Indices:
+        by_index = np.argsort(self.dataset.index.slices[samples], kind="stable")
+        return np.take_along_axis(samples, by_index, -1)
 
 
 class ShapeBatchSampler(SeededSampler):
-    """Batches of slices with one shape, so that none needs padding. Each slice comes once.
+    """Batches of samples with one shape as delivered, so that none is padded. Each comes once.
 
     The last batch of each shape may be short; `drop_last` leaves those out.
 
@@ -95,14 +119,13 @@ class ShapeBatchSampler(SeededSampler):
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
-        shapes = dataset.source.shapes
+        shapes = dataset.sample_shapes()
         if shapes is None:
             raise UsageError(
                 f"ShapeBatchSampler needs every slice shape, which {dataset.source.name} tells "
-                "only by loading. Give the dataset size=(height, width), or convert the scans."
+                "only by loading. Convert the scans, or give the dataset a size and use batch_size."
             )
-        kinds = (shapes[:, 0] << 32 | shapes[:, 1])[dataset.index.patients]
-        self._groups = group_by(np.zeros_like(kinds) if dataset.recipe.size else kinds)
+        self._groups = group_by(shapes[:, -2].astype(np.int64) << 32 | shapes[:, -1])
 
     def items(self, epoch: Epoch) -> list[Indices]:
         random = epoch.random("shapes")

@@ -9,9 +9,8 @@ import numpy as np
 from asyncslice.checks import listing, whole_number
 from asyncslice.dataset.classes import label_field
 from asyncslice.dataset.dataset import SliceDataset
-from asyncslice.dataset.index import integer_array
 from asyncslice.errors import UsageError
-from asyncslice.order.balance import draw_balanced, spread
+from asyncslice.order.balance import draw_in_turns, spread
 from asyncslice.order.epoch import Epoch, group_by
 from asyncslice.order.keyed_random import Indices
 from asyncslice.sampling.base import SeededSampler
@@ -21,7 +20,8 @@ class ForegroundSampler(SeededSampler):
     """Draws a fixed share of every batch from slices that hold a label. It reads no voxels.
 
     Any n consecutive samples of a rank, and so any batch, have n * `fraction` foreground draws,
-    rounded up or down. No slice is drawn again before the others of its kind have been.
+    rounded up or down. No slice is drawn again before the others of its kind have been. Slices
+    that nobody annotated, which hold only the ignore value, are never drawn.
 
     Args:
         fraction: The share of foreground draws, from 0 to 1.
@@ -31,7 +31,7 @@ class ForegroundSampler(SeededSampler):
         balance_classes: Give each class equally many foreground draws.
         balance_patients: Give each patient equally many draws, within a class if those are
             balanced.
-        classes: The labels that count as foreground; by default all but 0.
+        classes: What counts as foreground, by value, name or wildcard; by default all but 0.
         field: The label field; by default the first.
         num_samples: The length of an epoch, over all ranks; by default the dataset's.
 
@@ -47,7 +47,7 @@ class ForegroundSampler(SeededSampler):
         rest: Literal["background", "all"] = "background",
         balance_classes: bool = False,
         balance_patients: bool = False,
-        classes: Iterable[int] | None = None,
+        classes: Iterable[int | str] | str | None = None,
         field: str | None = None,
         num_samples: int | None = None,
         seed: int | None = None,
@@ -66,17 +66,19 @@ class ForegroundSampler(SeededSampler):
         self._count = (
             len(dataset) if num_samples is None else whole_number("num_samples", num_samples, 1)
         )
-        self._balance_patients = balance_patients
         field = label_field(dataset.source, field)
-        wanted = (
-            None if classes is None else sorted(set(integer_array(classes, "classes").tolist()))
-        )
-        samples, values = _labelled(dataset, field, wanted)
+        wanted = None if classes is None else dataset.class_values(classes, field)
+        samples, values, annotated = _classes_of_samples(dataset, field)
+        samples, values = _of_classes(samples, values, wanted, dataset, field)
         foreground = np.unique(samples)
-        self._foreground = (samples, [values]) if balance_classes else (foreground, [])
-        everything = np.arange(len(dataset))
-        background = np.setdiff1d(everything, foreground, assume_unique=True)
-        self._rest = background if rest == "background" and len(background) else everything
+        background = np.setdiff1d(annotated, foreground, assume_unique=True)
+        self._pools: list[tuple[Indices, list[Indices]]] = [
+            (samples, [values]) if balance_classes else (foreground, []),
+            (background if rest == "background" and len(background) else annotated, []),
+        ]
+        if balance_patients:
+            for members, levels in self._pools:
+                levels.append(dataset.index.patient_ranks()[members])
         self._description = (
             f"ForegroundSampler(fraction={self.fraction}, {rest=}, "
             f"balance_classes={bool(balance_classes)}, balance_patients={bool(balance_patients)}, "
@@ -84,16 +86,9 @@ class ForegroundSampler(SeededSampler):
         )
 
     def items(self, epoch: Epoch) -> Indices:
-        ranks = epoch.ranks
-        marked = spread(self.fraction, ranks.share_size(self._count))
-        order = np.empty(len(marked), np.int64)
-        random = epoch.random("foreground")
-        for places, (members, levels) in ((marked, self._foreground), (~marked, (self._rest, []))):
-            if self._balance_patients:
-                levels = [*levels, self.dataset.index.patient_ranks()[members]]
-            drawn = draw_balanced(members, levels, int(places.sum()) * ranks.world_size, random)
-            order[places] = ranks.strided(drawn)
-        return order
+        marked = spread(self.fraction, epoch.ranks.share_size(self._count))
+        turns = np.where(marked, 0, 1)
+        return draw_in_turns(turns, self._pools, epoch.ranks, epoch.random("foreground"))
 
     def total(self) -> int:
         return self._count
@@ -102,17 +97,23 @@ class ForegroundSampler(SeededSampler):
         return self._description
 
 
-def _labelled(
-    dataset: SliceDataset, field: str, wanted: list[int] | None
-) -> tuple[Indices, Indices]:
-    """Every pair of a sample and a wanted class that it holds."""
+def _classes_of_samples(dataset: SliceDataset, field: str) -> tuple[Indices, Indices, Indices]:
+    """Every pair of a sample and a class that it holds; and the samples that were annotated."""
     index = dataset.index
     pairs = [np.empty((2, 0), np.int64)]
+    ignored = np.zeros(len(index), bool)
     for group in group_by(index.patients):
         counts = dataset.source.class_counts(int(index.patients[group[0]]), field)
         rows, classes = counts.pairs(index.slices[group])
         pairs.append(np.stack([group[rows], classes.astype(np.int64)]))
+        ignored[group] = counts.ignored[index.slices[group]]
     samples, values = np.concatenate(pairs, axis=1)
+    return samples, values, np.flatnonzero(~ignored)
+
+
+def _of_classes(
+    samples: Indices, values: Indices, wanted: list[int] | None, dataset: SliceDataset, field: str
+) -> tuple[Indices, Indices]:
     present = np.unique(values).tolist()
     if not present:
         raise UsageError(

@@ -4,9 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-from support import frozen, write_scans
+from support import frozen, wait_until, write_scans
 
-from asyncslice import AsyncSliceLoader, ShapeBatchSampler, SliceDataset, UsageError, convert
+from asyncslice import (
+    AsyncSliceLoader,
+    ShapeBatchSampler,
+    SliceDataset,
+    UsageError,
+    augment,
+    convert,
+)
 from asyncslice.engine import collate
 
 
@@ -64,6 +71,19 @@ def test_batches_and_states_are_those_of_one_task_a_batch(long, bundles, options
     expected = epochs(one_by_one(dataset, **options))
     assert set(bundles) == {1}
     assert epochs(make(dataset, **options)) == expected
+    assert max(bundles) > 2
+
+
+def test_augmentation_holds_through_bundles_and_into_the_next_epoch(long, bundles):
+    dataset = SliceDataset(long, size=(4, 4)).augment(augment.Rotate(30), augment.Noise(p=1))
+    options = {"batch_size": 4, "shuffle": True}
+    with one_by_one(dataset, **options) as loader:
+        expected = [list(map(frozen, loader)) for _ in range(3)]
+    with make(dataset, **options) as loader:
+        bundles.clear()
+        assert [list(map(frozen, loader)) for _ in range(2)] == expected[:2]
+        wait_until(lambda: sum(bundles) > 2 * len(loader))
+        assert list(map(frozen, loader)) == expected[2] != expected[1]
     assert max(bundles) > 2
 
 
