@@ -107,7 +107,8 @@ def background_channel(voxels: Array) -> int | None:
     """
     if len(voxels) == 1:
         return None
-    corners = voxels[np.ix_(np.arange(len(voxels)), [0, -1], [0, -1], [0, -1])]
+    ends = np.array([0, -1])
+    corners = voxels[np.ix_(np.arange(len(voxels)), ends, ends, ends)]
     held = np.count_nonzero(corners, axis=(1, 2, 3))
     channel = 0 if held[0] else int(held.argmax())
     exceptions = sum(

@@ -11,7 +11,14 @@ import SimpleITK
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.impostors import not_a
-from asyncslice.formats.scan import LPS_TO_RAS, Scan, count_channels, invalid_header, make_affine
+from asyncslice.formats.scan import (
+    LPS_TO_RAS,
+    Scan,
+    count_channels,
+    invalid_header,
+    make_affine,
+    spatial_shape,
+)
 from asyncslice.formats.stream import (
     COPY_AGAIN,
     HEADER_LIMIT,
@@ -73,7 +80,7 @@ def inspect(path: Path) -> Scan:
         data_path=data_path,
         start=skipped or (end if data_path == path else 0),
         is_compressed=fields.get("CompressedData", "F")[:1] in "Tt1",
-        shape=(*sizes, 1, 1)[:3],
+        shape=spatial_shape(sizes),
         channels=count_channels(path, [*sizes[3:], reader.GetNumberOfComponents()]),
         dtype=SimpleITK.GetArrayViewFromImage(sample).dtype,
         affine=LPS_TO_RAS @ make_affine(steps[:3, :3], np.array(reader.GetOrigin()[:3])),

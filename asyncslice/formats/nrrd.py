@@ -23,6 +23,7 @@ from asyncslice.formats.scan import (
     count_channels,
     invalid_header,
     make_affine,
+    spatial_shape,
 )
 from asyncslice.formats.stream import (
     COPY_AGAIN,
@@ -43,6 +44,7 @@ _COMPRESSIONS: dict[str, Compression] = {
     "bzip2": "bzip2",
     "bz2": "bzip2",
 }
+_SPELLINGS = {"datafile": "data file", "lineskip": "line skip", "byteskip": "byte skip"}
 _TEXT = ("ascii", "text", "txt")
 _LPS = (-1, -1, 1)
 _TO_RAS = {
@@ -73,7 +75,7 @@ class _TextScan(Scan):
             raise ConversionError(f"{self.data_path} {problem}. {COPY_AGAIN}") from error
         shape = list(self.shape[::-1])
         shape.insert(self.channel_axis, self.channels)
-        return np.moveaxis(voxels.reshape(shape), self.channel_axis, 0)
+        return np.moveaxis(np.asarray(voxels).reshape(shape), self.channel_axis, 0)
 
 
 def inspect(path: Path) -> Scan:
@@ -113,9 +115,10 @@ def _read_header(path: Path) -> tuple[Header, int]:
             "as one .nrrd file."
         )
     try:
-        return nrrd.read_header(lines), end
+        header = nrrd.read_header(lines)
     except _ERRORS as error:
         raise invalid_header(path, error) from error
+    return {_SPELLINGS.get(key, key): value for key, value in header.items()}, end
 
 
 def _interpret(path: Path, header: Header, end: int) -> Scan:
@@ -136,7 +139,7 @@ def _interpret(path: Path, header: Header, end: int) -> Scan:
     segments = _segments(header, channels)
     facts: dict[str, Any] = {
         "path": path,
-        "shape": (*(sizes[axis] for axis in axes), 1, 1)[:3],
+        "shape": spatial_shape([sizes[axis] for axis in axes]),
         "channels": channels,
         "channel_axis": 3 - sum(axis < channel_axis for axis in axes) if others else 0,
         "dtype": _voxel_type(header),
@@ -188,20 +191,20 @@ def _voxel_type(header: Header) -> np.dtype[Any]:
     fields = {key: header[key] for key in ("type", "endian") if key in header}
     if header["encoding"].lower() in _TEXT:
         fields["endian"] = sys.byteorder
-    empty = {**fields, "dimension": 1, "sizes": np.zeros(1, int), "encoding": "raw"}
-    return np.dtype(nrrd.read_data(empty, io.BytesIO()).dtype)
+    empty: Header = {**fields, "dimension": 1, "sizes": np.zeros(1, int), "encoding": "raw"}
+    return np.asarray(nrrd.read_data(empty, io.BytesIO())).dtype
 
 
 def _data_path(path: Path, header: Header) -> Path:
-    return path.parent / header.get("data file", header.get("datafile", path.name))
+    return path.parent / str(header.get("data file", path.name))
 
 
 def _skip(path: Path, header: Header, start: int, size: int) -> tuple[int, int]:
     """Where the stream starts in the file, and the voxels in the stream."""
-    offset = header.get("byte skip", header.get("byteskip", 0))
+    offset = header.get("byte skip", 0)
     with open_file(path) as file:
         file.seek(start)
-        for _ in range(header.get("line skip", header.get("lineskip", 0))):
+        for _ in range(header.get("line skip", 0)):
             if not file.readline(HEADER_LIMIT):
                 break
         start = file.tell()
@@ -214,7 +217,7 @@ def _skip(path: Path, header: Header, start: int, size: int) -> tuple[int, int]:
 
 def _segments(header: Header, layers: int) -> tuple[Segment, ...]:
     """Older versions of Slicer give each segment a layer, and do not say so."""
-    segments = []
+    segments: list[Segment] = []
     while (name := header.get(f"Segment{len(segments)}_Name")) is not None:
         key = f"Segment{len(segments)}_"
         layer = int(header.get(f"{key}Layer", len(segments)))

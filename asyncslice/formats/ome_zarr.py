@@ -14,7 +14,7 @@ from asyncslice.formats.grids import millimetres
 from asyncslice.formats.nifti.classes import embedded_classes
 from asyncslice.formats.nifti.header import parse_header, split_header
 from asyncslice.formats.nifti.scan import HEADER_ERRORS, header_facts
-from asyncslice.formats.scan import Scan, count_channels, invalid_header, make_affine
+from asyncslice.formats.scan import Scan, count_channels, invalid_header, make_affine, spatial_shape
 from asyncslice.formats.stream import COPY_AGAIN, HEADER_LIMIT
 from asyncslice.grid import Array
 
@@ -109,7 +109,7 @@ def _interpret(path: Path) -> Scan:
         )
     spatial = [names.index(name) for name in "xyz" if name in names]
     others = [axis for axis in range(array.ndim) if axis not in spatial]
-    shape = (*(array.shape[axis] for axis in spatial), 1)[:3]
+    shape = spatial_shape([array.shape[axis] for axis in spatial])
     if "nifti" in group:
         facts = _nifti_facts(path, group["nifti"], shape)
     else:
@@ -145,7 +145,7 @@ def _nifti_facts(path: Path, array: Any, shape: tuple[int, ...]) -> dict[str, An
     data = np.asarray(array[: HEADER_LIMIT // array.dtype.itemsize] if array.ndim else array[()])
     header, extensions = split_header(data.tobytes())
     parsed: Any = parse_header(header)
-    if (*parsed.get_data_shape(), 1)[:3] != shape:
+    if spatial_shape(parsed.get_data_shape()) != shape:
         raise ValueError(f"its NIfTI header has the shape {parsed.get_data_shape()}, not {shape}")
     segments = embedded_classes(extensions, parsed.endianness)
     return {**header_facts(header, path), "segments": segments}
@@ -166,7 +166,7 @@ def _ome_facts(
                 "supported. Save it with a scale and a translation only, or as NIfTI-Zarr."
             )
     stated = [
-        _DIRECTIONS.get((axes[axis].get("orientation") or {}).get("value")) for axis in spatial
+        _DIRECTIONS.get((axes[axis].get("orientation") or {}).get("value", "")) for axis in spatial
     ]
     is_oriented = all(direction is not None for direction in stated)
     directions = np.array(stated) if is_oriented else np.eye(3)[: len(spatial)]

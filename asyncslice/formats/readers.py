@@ -31,10 +31,9 @@ def inspect(path: str | os.PathLike[str]) -> Scan:
 def data_files(path: str | os.PathLike[str]) -> list[Path]:
     """Every file that holds a part of a scan, as far as can be told."""
     path = Path(path)
-    kind = _format(path)
-    if kind == "nifti":
-        return list(dict.fromkeys(pair_files(path)))
     try:
+        if (kind := _format(path)) == "nifti":
+            return list(dict.fromkeys(pair_files(path)))
         files: list[Path] = import_reader(_MODULES[kind], path).data_files(path)
     except ConversionError:
         return [path]  # `inspect` will report the cause.
@@ -68,9 +67,20 @@ def import_reader(module: str, path: Path) -> ModuleType:
 def _format(path: Path) -> str:
     kind = format_name(path.name)
     if os.path.isdir(path):  # noqa: PTH112 (this one never raises)
-        is_zarr = kind == "zarr" or is_zarr_image(path, os.listdir(path))  # noqa: PTH208
-        return "zarr" if is_zarr else "dicom"
+        return "zarr" if kind == "zarr" else _folder_format(path)
     # Some scanners name their DICOM files .img.
     if kind is None or (path.suffix.lower() == ".img" and not pair_files(path)[0].exists()):
         return "dicom" if is_dicom(path) else "nifti"
     return kind
+
+
+def _folder_format(path: Path) -> str:
+    try:
+        names = [entry.name for entry in path.iterdir()]
+    except OSError as error:
+        raise ConversionError(f"{path} cannot be listed: {error.strerror}.") from error
+    if is_zarr_image(path, names):
+        return "zarr"
+    if is_dicom(path) or "dicom" in map(format_name, names):
+        return "dicom"
+    raise ConversionError(f"{path} is a folder, but neither a DICOM series nor a Zarr image.")

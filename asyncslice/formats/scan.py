@@ -191,6 +191,12 @@ def make_affine(steps: Array, origin: Array) -> Array:
     return affine
 
 
+def spatial_shape(sizes: Sequence[int]) -> tuple[int, int, int]:
+    """(x, y, z) from a file's first sizes. A 2D image is one slice."""
+    x, y, z = (*sizes, 1, 1)[:3] if sizes else (0, 0, 0)
+    return x, y, z
+
+
 def count_channels(path: Path, sizes: Sequence[int]) -> int:
     """The number of channels that a file's axes beyond x, y and z make."""
     if sum(size > 1 for size in sizes) > 1:

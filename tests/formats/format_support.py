@@ -9,6 +9,7 @@ import pytest
 import SimpleITK as sitk
 from support import ROOT
 
+from asyncslice import VolumeWriter
 from asyncslice.alignment import ReadOptions, inspect_case, load_field, number_classes
 from asyncslice.discovery import discover
 
@@ -124,3 +125,11 @@ def volume_of(dataset, field="image", patient=None):
     samples = (dataset[index] for index in range(len(dataset)))
     patient = patient or dataset.patients[0]
     return np.stack([np.asarray(one[field])[0] for one in samples if one["patient"] == patient]).T
+
+
+def echo(dataset, folder):
+    """Write a dataset's images as its predictions."""
+    with VolumeWriter(dataset, folder) as writer:
+        for sample in dataset:
+            batch = {"patient": [sample["patient"]], "slice": np.array([sample["slice"]])}
+            writer.write(batch, np.asarray(sample["image"])[None])

@@ -21,6 +21,7 @@ from format_support import (
     ORDERS,
     SCAN,
     Read,
+    echo,
     itk_values,
     needs_real_files,
     reordered,
@@ -29,7 +30,7 @@ from format_support import (
     write_nifti,
 )
 
-from asyncslice import SliceDataset, VolumeWriter, convert
+from asyncslice import SliceDataset, convert
 from asyncslice.errors import ConversionError
 from asyncslice.formats.readers import data_files, inspect
 
@@ -142,13 +143,6 @@ def test_formats_mix_in_one_dataset(mixed, tmp_path):
             np.testing.assert_array_equal(volume_of(one, "label", patient), MASK[..., ::step])
 
 
-def echo(dataset, folder):
-    with VolumeWriter(dataset, folder) as writer:
-        for sample in dataset:
-            batch = {"patient": [sample["patient"]], "slice": np.array([sample["slice"]])}
-            writer.write(batch, np.asarray(sample["image"])[None])
-
-
 def read_with_itk(path):
     is_series = path.is_dir()
     return sitk.ReadImage(
@@ -157,11 +151,10 @@ def read_with_itk(path):
 
 
 def assert_overlays(prediction, source):
-    # Any arithmetic refuses images that do not occupy the same physical space.
-    sitk.ProcessObject.SetGlobalDefaultCoordinateTolerance(1e-4)
-    sitk.ProcessObject.SetGlobalDefaultDirectionTolerance(1e-4)
-    difference = sitk.ReadImage(prediction, sitk.sitkFloat64) - sitk.Cast(source, sitk.sitkFloat64)
-    assert not sitk.GetArrayFromImage(difference).any()
+    found = sitk.ReadImage(prediction)
+    for what in ("GetOrigin", "GetSpacing", "GetDirection"):
+        np.testing.assert_allclose(getattr(found, what)(), getattr(source, what)(), atol=1e-4)
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(found), sitk.GetArrayFromImage(source))
 
 
 @pytest.mark.parametrize("ending", [".nrrd", ".mhd", "", ".dcm", ".mgz", ".nii.zarr"])

@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 import pydicom
 from pydicom import uid
-from pydicom.pixels import as_pixel_options, get_decoder, iter_pixels
+from pydicom.pixels.decoders.base import get_decoder
+from pydicom.pixels.utils import as_pixel_options, iter_pixels
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.dicom.elements import PIXEL_KEYWORDS, UNDEFINED_LENGTH, PixelElement, code

@@ -18,7 +18,7 @@ def inspect(path: Path) -> Scan:
         return Series([_read_once(path)]).scan()
     found = find_series(_entries(path), _read_once)
     if not found:
-        raise ConversionError(f"{path} is a folder without DICOM files or OME-Zarr metadata.")
+        raise ConversionError(f"{path} holds no DICOM file.")
     chosen = (
         [series for series in found if series.kind in ("image", "unknown")]
         or [series for series in found if series.kind in ANNOTATIONS]

@@ -121,7 +121,7 @@ def _read_regions(path: Path, *stamp: int) -> dict[Segment, list[Array]]:
     with open_file(path) as file:
         try:
             dataset, _ = read_elements(file)
-            contours = defaultdict(list)
+            contours: dict[tuple[float, ...], list[Array]] = defaultdict(list)
             for region in items(dataset, "ROIContourSequence"):
                 contours[numbers(region, "ReferencedROINumber")] += [
                     np.reshape(points, (-1, 3))

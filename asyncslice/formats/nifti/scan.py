@@ -19,6 +19,7 @@ from asyncslice.formats.scan import (
     count_channels,
     invalid_header,
     make_affine,
+    spatial_shape,
 )
 from asyncslice.formats.stream import Stream
 from asyncslice.grid import Array
@@ -56,7 +57,7 @@ def inspect(path: Path) -> Scan:
         header_path=header_path,
         stream=stream if is_single else Stream.of(voxel_path),
         offset=offset,
-        shape=(*dimensions, 1, 1, 1)[:3] if dimensions else (0, 0, 0),
+        shape=spatial_shape(dimensions),
         channels=channels,
         channel_axis=3 if colours else 0,
         dtype=dtype,
@@ -115,7 +116,7 @@ def _voxel_type(header: Any, path: Path) -> tuple[np.dtype[Any], int]:
 def _stated_affine(block: bytes) -> tuple[Array, bool]:
     """The sform, else the qform, else nibabel's guess; and whether the qform contradicts it."""
     header: Any = _parse(block)
-    shape = (*header.get_data_shape(), 1, 1, 1)[:3]
+    shape = spatial_shape(header.get_data_shape())
     with np.errstate(all="ignore"):
         affine = header.get_best_affine()
         if shape[2] == 1 and not affine[:3, 2].any():
