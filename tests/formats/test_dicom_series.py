@@ -11,7 +11,7 @@ from format_support import AFFINE, LPS, OBLIQUE, SCAN, Read, itk_values
 from pydicom import uid
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.dicom import instance
+from asyncslice.formats.dicom import decoding, instance
 from asyncslice.formats.readers import inspect
 
 SHIPPED = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -66,6 +66,25 @@ def test_colours_become_channels(tmp_path):
 def test_pydicoms_own_files_equal_simpleitk(name):
     path = SHIPPED / f"{name}.dcm"
     np.testing.assert_array_equal(Read(path).values(), itk_values(path))
+
+
+def test_jpeg_2000_whose_sign_needs_correcting_equals_pydicom():
+    path = SHIPPED / "J2K_pixelrep_mismatch.dcm"
+    np.testing.assert_array_equal(inspect(path).read()[0, 0], pydicom.dcmread(path).pixel_array)
+
+
+def test_a_decoder_that_dies_costs_only_its_series(monkeypatch):
+    monkeypatch.setattr(
+        decoding, "_PROGRAM", "import os, sys; sys.stdin.buffer.read(); os._exit(6)"
+    )
+    with pytest.raises(ConversionError, match=r"ls_lossless\.dcm ended its decoder with status 6"):
+        inspect(SHIPPED / "MR_small_jpeg_ls_lossless.dcm").read()
+
+
+def test_one_slice_of_a_series_gets_a_warning(tmp_path):
+    read = Read(write_series(tmp_path)[2].path)
+    np.testing.assert_array_equal(read.values(), SCAN[:, :, 2:3])
+    assert "is one slice of a series" in read.warnings[0]
 
 
 def test_a_dose_has_its_planes_and_its_scaling():

@@ -44,9 +44,8 @@ def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) 
     ids = name_patients(root, [visit for _, visit in visits])
     counts = Counter(subject for subject, _ in visits)
     for own, (subject, visit) in zip(ids, visits, strict=True):
-        patient = (
-            subject if counts[subject] == 1 else f"{subject}_{own.removeprefix(subject + '_')}"
-        )
+        is_whole = counts[subject] == 1 or own == subject
+        patient = subject if is_whole else f"{subject}_{own.removeprefix(subject + '_')}"
         chooser.choose(patient, visit)
         if len(visits) > len(people):
             chooser.pairing.attributes[patient] = {"subject": subject}
@@ -132,7 +131,7 @@ class _Chooser:
                 pairing.channel_names.setdefault(selector.field, []).append(selector.series)
         pairing.notes.append(_IDS_NOTE)
         for series in sorted(self._found, key=lambda one: self._owners.get(one, "")):
-            use = ", ".join(self._uses.get(series, ())) or f"left out, {_why_unused(series)}"
+            use = ", ".join(self._uses.get(series, ())) or "left out"
             use = "refused" if series in self._failed else use
             where = series.path.relative_to(pairing.root)
             owner = self._owners.get(series, "-")

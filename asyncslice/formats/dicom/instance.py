@@ -207,8 +207,12 @@ def _describe(
 ) -> Instance:
     path, kind = instance.path, instance.kind
     if element is None:
-        if kind in ("image", "SEG", "unknown") or is_cut_short(dataset):
+        if is_cut_short(dataset):
             raise cut_in_header(path)
+        if kind in ("image", "SEG", "unknown"):
+            raise ConversionError(
+                f"{path} is truncated, or was saved without its pixels. Export it again."
+            )
         if kind == "RTSTRUCT":
             if "ROIContourSequence" not in dataset:
                 raise cut_in_header(path)

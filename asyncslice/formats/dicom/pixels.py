@@ -47,6 +47,11 @@ class Pixels:
         integer = f"{kind}{max(self.options['bits_allocated'] // 8, 1)}"
         return np.dtype(_FLOATS.get(self.options["pixel_keyword"], integer))
 
+    @property
+    def needs_gdcm(self) -> bool:
+        """Whether pydicom is left to choose a decoder, which is GDCM wherever that is installed."""
+        return self.syntax.is_compressed and not self._plugin
+
     def frames(self, path: Path, file: IO[bytes]) -> Iterator[Array]:
         """Each frame as (y, x), or in colour as (y, x, 3)."""
         file.seek(self.offset)
@@ -75,16 +80,25 @@ class Pixels:
             return iter_pixels(pydicom.dcmread(file))
         if self.options["bits_allocated"] == 1 and not self.syntax.is_compressed:
             return self._unpack_bits(file)
-        # Pillow reports a damaged JPEG 2000 stream, where GDCM may abort the process.
-        decoder = get_decoder(self.syntax)
-        plugin = "pillow" if self._suits_pillow(decoder) else ""
-        frames = decoder.iter_array(file, decoding_plugin=plugin, **self.options)
+        # Without indices, pydicom fails to correct the unused bits of a compressed frame.
+        is_wide = self.options["bits_allocated"] > 8
+        frames = get_decoder(self.syntax).iter_array(
+            file,
+            indices=range(self.options["number_of_frames"]) if is_wide else None,
+            decoding_plugin=self._plugin,
+            **self.options,
+        )
         return (frame for frame, _ in frames)
 
-    def _suits_pillow(self, decoder: Any) -> bool:
+    @property
+    def _plugin(self) -> str:
+        """A decoder that is safe to run in this process; else nothing, for pydicom's choice."""
+        if self.syntax == uid.RLELossless:
+            return "pydicom"
         is_plain = self.options["samples_per_pixel"] == 1 and self.options["bits_allocated"] <= 16
         is_jpeg2000 = self.syntax in (uid.JPEG2000, uid.JPEG2000Lossless)
-        return is_plain and is_jpeg2000 and "pillow" in decoder.available_plugins
+        has_pillow = "pillow" in get_decoder(self.syntax).available_plugins
+        return "pillow" if is_plain and is_jpeg2000 and has_pillow else ""
 
     def _unpack_bits(self, file: IO[bytes]) -> Iterator[Array]:
         """Frames follow each other bit by bit, so one may begin within a byte."""

@@ -1,6 +1,7 @@
 """One DICOM file, or a folder of one series, as a pattern or a manifest names it."""
 
 import os
+from bisect import bisect
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from asyncslice.formats.dicom.series import ANNOTATIONS, Series, dicom_files, fi
 from asyncslice.formats.names import format_name
 from asyncslice.formats.scan import Scan
 
+_NEIGHBOURS = 3
+
 
 def inspect(path: Path) -> Scan:
     """A folder's images come before its SEG or RTSTRUCT. Its scouts and reports are passed over."""
     if not path.is_dir():
-        return Series([_read_once(path)]).scan()
+        return _inspect_file(path)
     found = find_series(_entries(path), _read_once)
     if not found:
         raise ConversionError(f"{path} holds no DICOM file.")
@@ -50,6 +53,36 @@ def whole_files(folder: Path) -> list[Path]:
         if instance.kind in (*ANNOTATIONS, "image", "dose", "unknown"):
             files.append(path)
     return files
+
+
+def _inspect_file(path: Path) -> Scan:
+    if path.name.upper() == "DICOMDIR":
+        raise ConversionError(f"{path} is only an index. Name its folder instead.")
+    instance = _read_once(path)
+    scan = Series([instance]).scan()
+    if instance.kind == "image" and len(instance.frames) == 1 and _has_neighbour(instance):
+        scan.warnings["one slice"] = (
+            f"{path} is one slice of a series, and is read alone. For the volume, name its folder."
+        )
+    return scan
+
+
+def _has_neighbour(instance: Instance) -> bool:
+    """Whether a file with a name near its own is another slice of its series."""
+    folder = instance.path.parent
+    files = _sorted_entries(folder, folder.stat().st_mtime_ns)
+    place = bisect(files, instance.path)
+    others = map(_read_once, files[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS])
+    return any(
+        other.series == instance.series
+        and [frame.position for frame in other.frames] not in ([], [instance.frames[0].position])
+        for other in others
+    )
+
+
+@lru_cache(maxsize=8)
+def _sorted_entries(folder: Path, stamp: int) -> list[Path]:
+    return sorted(_entries(folder))
 
 
 def _entries(folder: Path) -> list[Path]:

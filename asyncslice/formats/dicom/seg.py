@@ -8,6 +8,7 @@ import numpy as np
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.dicom.annotation import Annotation
+from asyncslice.formats.dicom.decoding import read_frames
 from asyncslice.formats.dicom.instance import Instance
 from asyncslice.formats.dicom.stack import check_planes
 from asyncslice.formats.grids import TOLERANCE, is_regular
@@ -23,7 +24,7 @@ class SegScan(Annotation):
 
     def read_segments(self, values: Sequence[int]) -> Iterator[tuple[int, Array]]:
         table = {one.value: value for one, value in zip(self.segments, values, strict=True)}
-        frames = zip(self.instance.read_frames(), self.instance.frames, self.places, strict=True)
+        frames = zip(read_frames([self.instance]), self.instance.frames, self.places, strict=True)
         for pixels, frame, z in frames:
             if not frame.segment:
                 # A LABELMAP, in which all that is not a chosen segment is background.

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from asyncslice.errors import ConversionError
+from asyncslice.formats.dicom.decoding import read_frames
 from asyncslice.formats.dicom.instance import Frame, Instance
 from asyncslice.formats.grids import TOLERANCE, describe_sizes
 from asyncslice.formats.scan import LPS_TO_RAS, Scan, invalid_header, make_affine
@@ -41,11 +42,10 @@ class SeriesScan(Scan):
 
     def read(self) -> Array:
         voxels = np.empty((self.channels, *self.shape[::-1]), self.dtype)
-        places = iter(self.places.tolist())
-        for instance in self.instances:
-            for pixels, frame in zip(instance.read_frames(), instance.frames, strict=True):
-                values = pixels * frame.slope + frame.intercept if self.is_rescaled else pixels
-                voxels[:, next(places)] = np.moveaxis(values, -1, 0) if values.ndim == 3 else values
+        frames = (frame for instance in self.instances for frame in instance.frames)
+        for pixels, frame, z in zip(read_frames(self.instances), frames, self.places, strict=True):
+            values = pixels * frame.slope + frame.intercept if self.is_rescaled else pixels
+            voxels[:, z] = np.moveaxis(values, -1, 0) if values.ndim == 3 else values
         return voxels
 
 
