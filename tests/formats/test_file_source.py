@@ -39,7 +39,8 @@ def test_an_unlabelled_patient_reads_as_the_ignore_value(tmp_path, value, ignore
     dataset = assert_same_samples(tmp_path / "in", tmp_path / "s", allow_unlabelled=True)
     assert dataset.ignore_value == ignored
     assert (volume_of(dataset, "label", "b") == ignored).all()
-    assert list(dataset.filter(lambda record: record.labelled).patients) == ["a"]
+    assert [dataset.source.labelled(patient) for patient in (0, 1)] == [True, False]
+    assert [dataset.source.annotated(patient, "label") for patient in (0, 1)] == [None, ()]
 
 
 def test_series_and_resampling_give_the_samples_of_a_store(tmp_path):

@@ -116,23 +116,20 @@ def test_all_48_voxel_orders_give_the_slices_of_nifti(tmp_path, ending):
 def mixed(tmp_path_factory):
     """Each patient's image is of one format and its label map of the next, in another order."""
     folder, endings = tmp_path_factory.mktemp("mixed"), list(WRITERS)
-    rows = ["id,image,label"]
     for number, ending in enumerate(endings):
         other = endings[number - 1]
-        rows.append(f"p{number},images/p{number}{ending},labels/p{number}{other}")
         affine = AFFINE if ".ome.zarr" in (ending, other) else OBLIQUE
         image = reordered(SCAN + number, affine, ORDERS[2 * (number % 4)])
         WRITERS[ending](folder / f"images/p{number}{ending}", *image)
         label = reordered(MASK.astype("int16"), affine, ORDERS[5 * number])
         WRITERS[other](folder / f"labels/p{number}{other}", *label)
-    (folder / "list.csv").write_text("\n".join(rows))
-    return folder / "list.csv"
+    return folder
 
 
 def test_formats_mix_in_one_dataset(mixed, tmp_path):
     convert(mixed, tmp_path / "s")
     assert convert(mixed, tmp_path / "s").converted == []
-    for dataset in SliceDataset(tmp_path / "s"), SliceDataset.from_nifti(mixed):
+    for dataset in SliceDataset(tmp_path / "s"), SliceDataset.from_files(mixed):
         assert len(dataset.patients) == len(WRITERS)
         for number, patient in enumerate(dataset.patients):
             one = dataset.select(range(5 * number, 5 * number + 5))
