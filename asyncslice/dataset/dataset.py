@@ -3,16 +3,16 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
 from asyncslice.augment import Step
-from asyncslice.checks import names, require_known, whole_number
+from asyncslice.checks import names, require_known
 from asyncslice.dataset.classes import ClassesOption, class_values, label_field, map_classes
 from asyncslice.dataset.draws import fresh_key
-from asyncslice.dataset.index import make_index, sample_indices
+from asyncslice.dataset.index import make_index
 from asyncslice.dataset.open_patients import OpenPatients
 from asyncslice.dataset.reading import Reading
 from asyncslice.dataset.recipe import (
@@ -26,17 +26,13 @@ from asyncslice.dataset.recipe import (
     settle_options,
     slice_shapes,
 )
-from asyncslice.dataset.records import slice_records
 from asyncslice.dataset.runner import Runner
 from asyncslice.dataset.sample_info import SampleInfo, Transform, apply_transforms
-from asyncslice.dataset.splits import split_samples
+from asyncslice.dataset.selection import Selection
 from asyncslice.dataset.tiles import check_tiled, make_tiles
 from asyncslice.dataset.volumes import resampled_volumes
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
-from asyncslice.order.epoch import Ranks
-from asyncslice.order.keyed_random import KeyedRandom
-from asyncslice.order.partition import balance_by_weight
 from asyncslice.read.execution import warn_without_kernel
 from asyncslice.sources.base import Source
 from asyncslice.sources.function import FunctionSource, Load
@@ -56,7 +52,7 @@ class SampleOptions(RecipeOptions, total=False):
     transform: Transform | None
 
 
-class SliceDataset:
+class SliceDataset(Selection):
     """The slices or 3D patches of a store, as a picklable map-style dataset.
 
     A sample is a dict with a (C, H, W) array per field, `patient` and `slice`, the index in the
@@ -81,7 +77,7 @@ class SliceDataset:
         storage_options: Credentials and settings for a URL.
         pad: The delivered value of padding, for images or by field. By default the volume's
             minimum for images and 0 for labels.
-        attributes: Patient attributes, "affine" or "spacing" to put into each sample.
+        attributes: What to put into each sample: attributes, "labelled", "affine" or "spacing".
         cache_dir: For a URL, a folder that keeps fetched chunks.
         cache_size: The most bytes that `cache_dir` may hold.
 
@@ -143,7 +139,9 @@ class SliceDataset:
         distinct = self.index.distinct_patients()
         self.source = map_classes(self._unmapped, options.get("classes"))
         self._options = settle_options(self.source, distinct, options)
-        self.recipe = make_recipe(self.source, distinct, self._options, steps)
+        self.recipe = make_recipe(
+            self.source, distinct, self._options, steps, self.index.table.columns
+        )
         if self.index.tiles is not None:
             check_tiled(self.source, self.recipe)
         self._open = OpenPatients(self.source, self.recipe)
@@ -234,11 +232,6 @@ class SliceDataset:
         return cls(source, slices=slices, **options)
 
     @property
-    def patients(self) -> list[str]:
-        """The ids of the patients that have slices here, in order of first appearance."""
-        return [self.source.patients[number] for number in self.index.distinct_patients()]
-
-    @property
     def fields(self) -> tuple[str, ...] | None:
         """The fields of a sample; None if only loading can tell."""
         return self.recipe.fields
@@ -264,9 +257,6 @@ class SliceDataset:
             return None
         patients, places = np.unique(self.index.patients, return_inverse=True)
         return slice_shapes(self.source, patients, self.recipe)[places]  # type: ignore[no-any-return]
-
-    def __len__(self) -> int:
-        return len(self.index)
 
     def __getitem__(self, index: int) -> Any:
         number = operator.index(index)
@@ -345,69 +335,6 @@ class SliceDataset:
         mapped = copy.copy(self)
         mapped.transforms = (*self.transforms, _checked(fn))
         return mapped
-
-    def filter(self, fn: Callable[[Any], Any], *, load: bool = False) -> Self:
-        """Keep the slices for which `fn` is true. It runs now, so the length stays known.
-
-        `fn` sees a record with `patient`, `slice`, `foreground`, `classes` and the patient's
-        attributes. With `load=True` it sees whole samples, which are all read once.
-        """
-        keep = np.zeros(len(self), bool)
-        for sample, record in slice_records(self.source, self.index):
-            keep[sample] = bool(fn(self[sample] if load else record))
-        return self._take(keep)
-
-    def select(self, indices: Iterable[int]) -> Self:
-        """The samples at `indices`, in that order."""
-        return self._take(sample_indices(indices, len(self), "indices"))
-
-    def shuffle(self, seed: int = 0) -> Self:
-        """One fixed random order. For a new one each epoch, use the loader's `shuffle`."""
-        return self._take(
-            KeyedRandom(whole_number("seed", seed, None), "dataset").permutation(len(self))
-        )
-
-    def shard(self, n: int, i: int, *, by: Literal["slice", "patient"] = "slice") -> Self:
-        """Part `i` of `n`: an unbroken run of slices, or whole patients with about as many."""
-        n, i = whole_number("n", n, 1), whole_number("i", i)
-        if i >= n:
-            raise UsageError(f"There is no shard {i} of {n}: they count from 0 to {n - 1}.")
-        if by == "slice":
-            return self._take(Ranks(i, n, even=False).block(np.arange(len(self))))
-        if by != "patient":
-            raise UsageError(f'by must be "slice" or "patient", not {by!r}.')
-        parts = balance_by_weight(np.bincount(self.index.patients), n)
-        return self._take(parts[self.index.patients] == i)
-
-    def split(
-        self,
-        fractions: Sequence[float],
-        seed: int = 0,
-        group_by: str | None = None,
-        stratify: str | None = None,
-    ) -> tuple[Self, ...]:
-        """Disjoint parts with `fractions` of the patients each, and at least one.
-
-        Args:
-            group_by: An attribute whose values are kept whole, such as the subject of several
-                scans. `fractions` then count those.
-            stratify: An attribute whose values are spread over the parts in proportion.
-        """
-        parts = split_samples(self.source, self.index, fractions, seed, group_by, stratify)
-        return tuple(self._take(parts == part) for part in range(len(fractions)))
-
-    def kfold(
-        self, k: int, seed: int = 0, group_by: str | None = None, stratify: str | None = None
-    ) -> list[tuple[Self, Self]]:
-        """`k` pairs of (training, validation). Each patient is validated once; see `split`."""
-        k = whole_number("k", k, 2)
-        parts = split_samples(self.source, self.index, [1 / k] * k, seed, group_by, stratify)
-        return [(self._take(parts != fold), self._take(parts == fold)) for fold in range(k)]
-
-    def _take(self, chosen: Array) -> Self:
-        taken = copy.copy(self)
-        taken.index = self.index.take(chosen)
-        return taken
 
 
 def _checked(transform: Transform) -> Transform:

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from asyncslice.checks import names, require_known, whole_number
+from asyncslice.dataset.slice_table import SliceTable, slice_keys
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.sources.base import Source
@@ -20,18 +21,41 @@ class SliceIndex:
 
     Attributes:
         tiles: If the samples are tiles, the (position, row, column) at which each begins.
+        table: The attributes of single slices.
     """
 
     patients: Array
     slices: Array
     tiles: Array | None = None
+    table: SliceTable = field(default_factory=SliceTable)
 
     def __len__(self) -> int:
         return len(self.slices)
 
     def take(self, chosen: Array) -> "SliceIndex":
         tiles = None if self.tiles is None else self.tiles[chosen]
-        return SliceIndex(self.patients[chosen], self.slices[chosen], tiles)
+        return SliceIndex(self.patients[chosen], self.slices[chosen], tiles, self.table)
+
+    def keys(self) -> Array:
+        """Each sample's patient and slice as one number."""
+        return slice_keys(self.patients, self.slices)
+
+    def columns(self, names: Iterable[str], samples: Any) -> dict[str, list[Any]]:
+        """Some samples' values, in those of `names` that the table has."""
+        if not (found := [name for name in names if name in self.table.columns]):
+            return {}
+        keys = slice_keys(self.patients.take(samples), self.slices.take(samples))
+        return {name: self.table.values(name, keys) for name in found}
+
+    def with_table(self, table: SliceTable) -> "SliceIndex":
+        """The samples that `table` lists, with its columns added to those that they have."""
+        kept = self.take(np.isin(self.keys(), table.keys))
+        if self.table.columns:
+            tables = dict.fromkeys(self.table.columns, self.table)
+            tables |= dict.fromkeys(table.columns, table)
+            columns = {name: one.values(name, table.keys) for name, one in tables.items()}
+            table = SliceTable.of(table.keys, columns)
+        return replace(kept, table=table)
 
     def tiled(self, samples: Array, slices: Array, tiles: Array) -> "SliceIndex":
         """An index of tiles, each of which comes from one of these samples."""

@@ -43,7 +43,7 @@ class Patient:
             for name in recipe.fields or self._stacks
         }
         self.held_bytes = sum(stack.held_bytes for stack in self.stacks)
-        known = source.attributes(number) if recipe.attributes else {}
+        known = source.attributes_with_labelled(number) if recipe.attributes else {}
         self.attributes = {name: known.get(name) for name in recipe.attributes}
 
         self.flipped = self.stacks[0].flipped

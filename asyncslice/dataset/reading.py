@@ -60,6 +60,7 @@ class Reading:
         self._slices: list[int] = index.slices.take(samples).tolist()
         self._tiles = None if index.tiles is None else index.tiles.take(samples, axis=0)
         self._patients = patients
+        self._index = index
         self._keys = None if keys is None else subkeys(keys[:, None], np.arange(len(recipe.steps)))
         self._stacks: list[Stack] = []
         self._first_stacks = dict.fromkeys(patients, 0)
@@ -95,6 +96,9 @@ class Reading:
         for place, (sample, patient) in enumerate(zip(samples, self._patients, strict=True)):
             sample.update({name: values[place].copy() for name, values in extras.items()})
             sample.update(patient=patient.id, slice=self._slices[place], **patient.attributes)
+        for name, column in self._index.columns(self._recipe.attributes, self._samples).items():
+            for sample, value in zip(samples, column, strict=True):
+                sample[name] = value
         return samples
 
     @cached_property

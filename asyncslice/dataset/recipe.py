@@ -1,7 +1,7 @@
 """The options that shape a sample, checked once."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -120,7 +120,7 @@ class Recipe:
         kind = "field or channel" if channels else "field"
         for name in self.normalize.named:
             require_known(kind, name, (*fields, *channels), where)
-        keys = [*fields, *self.attributes, *self.geometry, *RESERVED]
+        keys = [*(self.fields or fields), *self.attributes, *self.geometry, *RESERVED]
         if twice := {key for key in keys if keys.count(key) > 1}:
             raise UsageError(
                 f"A sample from {where} would hold {listing(sorted(twice))} twice. Fields and "
@@ -142,7 +142,7 @@ def settle_options(source: Source, patients: Array, options: RecipeOptions) -> R
                 f'size="max" needs every slice shape, which {source.name} tells only by loading. '
                 "Give size=(height, width), or convert the scans to a store."
             )
-        recipe = make_recipe(source, patients, {**settled, "size": None}, ())
+        recipe = make_recipe(source, patients, {**settled, "size": None, "attributes": ()}, ())
         settled["size"] = slice_shapes(source, patients, recipe).max(axis=0, initial=1).tolist()
     return settled
 
@@ -159,15 +159,20 @@ def slice_shapes(source: Source, patients: Array, recipe: Recipe) -> Array:
 
 
 def make_recipe(
-    source: Source, patients: Array, options: RecipeOptions, steps: tuple[Step, ...]
+    source: Source,
+    patients: Array,
+    options: RecipeOptions,
+    steps: tuple[Step, ...],
+    columns: Collection[str] = (),
 ) -> Recipe:
-    """Check a dataset's settled options. `patients` are the distinct ones that it holds."""
+    """Check a dataset's settled options, given its distinct `patients` and its slice `columns`."""
     dtypes, size = options.get("dtypes"), _size(options.get("size"))
     if not isinstance(dtypes, Mapping | None):
         raise UsageError(
             f"dtypes must map fields to types, as in {{'image': 'int16'}}: {dtypes!r}."
         )
-    attributes, geometry = _attributes(source, patients, names(options.get("attributes") or ()))
+    wanted = names(options.get("attributes") or ())
+    attributes, geometry = _attributes(source, patients, wanted, columns)
     recipe = Recipe(
         fields=_fields(source, options.get("fields")),
         context=whole_number("context", options.get("context", 0)),
@@ -239,10 +244,11 @@ def _check_steps(source: Source, steps: Sequence[Step], size: tuple[int, ...]) -
 
 
 def _attributes(
-    source: Source, patients: Array, wanted: tuple[str, ...]
+    source: Source, patients: Array, wanted: tuple[str, ...], columns: Collection[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that the patients have, and those that are built in."""
-    own = source.attributes(patients.item(0)) if wanted and len(patients) else {}
+    """Those that the patients or slices have, and those that are built in."""
+    known = source.attributes_with_labelled(patients.item(0)) if wanted and len(patients) else {}
+    own = [*known, *columns]
     geometry = tuple(name for name in wanted if name in BUILT_IN and name not in own)
     attributes = tuple(name for name in wanted if name not in geometry)
     for name in attributes if len(patients) else ():

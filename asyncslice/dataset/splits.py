@@ -1,18 +1,23 @@
 """Splitting samples so that no patient, or group of patients, lies in two parts."""
 
 import math
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Callable, Sequence, Set
+from numbers import Number, Real
+from typing import Any
 
 import numpy as np
 
 from asyncslice.checks import require_known, whole_number
 from asyncslice.dataset.index import SliceIndex
+from asyncslice.dataset.records import patient_records
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.keyed_random import KeyedRandom
 from asyncslice.order.partition import partition
 from asyncslice.sources.base import Source
+
+# An attribute's name, or a function of a patient's record.
+Key = str | Callable[[Any], Any] | None
 
 
 def split_samples(
@@ -20,8 +25,8 @@ def split_samples(
     index: SliceIndex,
     fractions: Sequence[float],
     seed: int,
-    group_by: str | None,
-    stratify: str | None,
+    group_by: Key,
+    stratify: Key,
 ) -> Array:
     """The part that each sample falls to. It does not depend on the order of the samples."""
     if not (
@@ -32,38 +37,65 @@ def split_samples(
         raise UsageError(
             f"fractions must be positive and add up to 1, as in (0.8, 0.2), not {fractions!r}."
         )
-    patients = np.unique(index.patients).tolist()
-    groups = _values(source, patients, group_by or "patient")
-    strata = _values(source, patients, stratify) if stratify else [""] * len(patients)
+    groups = _values(source, index, "group_by", group_by or "patient")
+    strata = _values(source, index, "stratify", stratify) if stratify else {}
     # A group whose patients differ counts under the set of their values.
-    stratum_of: dict[str, set[str]] = {group: set() for group in sorted(groups)}
-    for group, stratum in zip(groups, strata, strict=True):
-        stratum_of[group].add(stratum)
+    stratum_of: dict[str, set[str]] = {group: set() for group in sorted(groups.values())}
+    for patient, group in groups.items():
+        stratum_of[group].add(strata.get(patient, ""))
     if len(stratum_of) < len(fractions):
+        what = "values of group_by" if callable(group_by) else repr(group_by or "patient")
         raise UsageError(
             f"Cannot make {len(fractions)} parts: the dataset has only {len(stratum_of)} distinct "
-            f"{group_by or 'patient'!r}. Ask for fewer parts."
+            f"{what}. Ask for fewer parts."
         )
     labels = [repr(sorted(values)) for values in stratum_of.values()]
     random = KeyedRandom(whole_number("seed", seed, None), "split")
     parts = partition(np.unique(labels, return_inverse=True)[1], fractions, random)
     part_of_group = dict(zip(stratum_of, parts.tolist(), strict=True))
     part_of_patient = np.zeros(len(source.patients), np.int64)
-    part_of_patient[patients] = [part_of_group[group] for group in groups]
+    part_of_patient[list(groups)] = [part_of_group[group] for group in groups.values()]
     return part_of_patient[index.patients]
 
 
-def _values(source: Source, patients: list[int], attribute: str) -> list[str]:
-    if attribute == "patient":
-        return [source.patients[patient] for patient in patients]
-    values = []
-    for patient in patients:
-        known = source.attributes(patient)
-        require_known("attribute", attribute, known, source.name)
-        if known[attribute] is None:
+def _values(source: Source, index: SliceIndex, option: str, key: Key) -> dict[int, str]:
+    """By patient, as text."""
+    if not (isinstance(key, str) or callable(key)):
+        raise UsageError(
+            f"{option} must be an attribute's name or a function of a patient's record, such as "
+            f"lambda record: (record.site, record.sex), not {key!r}."
+        )
+    values = {}
+    for patient, record in patient_records(source, index):
+        if callable(key):
+            value = key(record)
+        elif key == "patient" or key in index.table.columns:
+            value = record[key]
+            if option == "group_by" and isinstance(value, tuple):
+                raise UsageError(
+                    f"The slices of patient {record.patient!r} differ in {key!r}: {value!r:.80}. "
+                    "A split keeps patients whole, so group by something that they share."
+                )
+        else:
+            known = source.attributes_with_labelled(patient)
+            require_known("attribute", key, [*known, *index.table.columns], source.name)
+            value = known[key]
+        if value is None:
             raise UsageError(
-                f"Patient {source.patients[patient]!r} has no value for {attribute!r}. Fill it in "
-                "in the manifest, or filter such patients out before splitting."
+                f"Patient {record.patient!r} has no value for {option if callable(key) else key!r}"
+                ". Fill it in in the manifest, or filter such patients out before splitting."
             )
-        values.append(str(known[attribute]))
+        values[patient] = _text(option, value)
     return values
+
+
+def _text(option: str, value: Any) -> str:
+    """The same in every process, which the text of a set or of any object is not."""
+    if isinstance(value, tuple | list | Set):
+        parts = [_text(option, one) for one in value]
+        return repr(sorted(parts) if isinstance(value, Set) else parts)
+    if not isinstance(value, str | Number | np.generic | None):
+        raise UsageError(
+            f"{option} must return text, a number, a boolean or a tuple, not {value!r:.80}."
+        )
+    return str(value)

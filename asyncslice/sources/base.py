@@ -1,7 +1,7 @@
 """The protocol that stores, NIfTI files and users' functions stand behind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -60,6 +60,10 @@ class Stack(ABC):
     def one_hot(self) -> tuple[int, ...] | None:
         """For a label map whose channels are its classes, each channel's class."""
 
+    def distinct_values(self) -> list[int]:
+        """The stored values of a label map that is in memory."""
+        raise TypeError("Only the catalog knows the values of a stored map.")
+
     def _channel_classes(self, background: int | None) -> tuple[int, ...]:
         classes = list(range(1, self.shape[0] + 1))
         if background is not None:
@@ -94,6 +98,9 @@ class ArrayStack(Stack):
 
         return self._channel_classes(background_channel(self._voxels))
 
+    def distinct_values(self) -> list[int]:
+        return [int(value) for value in value_counts(self._voxels)[0].tolist()]
+
 
 class _ArrayReader:
     must_fetch = False
@@ -127,6 +134,7 @@ class Source(ABC):
         labels: The fields that are label maps.
         ignore_values: By label field, the value of voxels that nobody annotated, if it has one.
         one_hot: The label fields known to have a channel a class, each with its background channel.
+        mapped: The label fields whose values the user chose with `classes=`.
         loads_volumes: Whether `open` loads whole volumes, and so is costly.
         latency_bound: Whether reads spend their time waiting, so that many should run at once.
     """
@@ -142,6 +150,7 @@ class Source(ABC):
     channel_names: Mapping[str, Sequence[str]] = {}
     ignore_values: Mapping[str, int] = {}
     one_hot: Mapping[str, int | None] = {}
+    mapped: frozenset[str] = frozenset()
     loads_volumes = False
     latency_bound = False
 
@@ -151,11 +160,36 @@ class Source(ABC):
 
     def slice_voxels(self) -> int:
         """The mean size of a slice; 0 if that is unknown."""
-        return 0 if self.shapes is None else int(self.shapes.prod(axis=1).mean())
+        if self.shapes is None or not len(self.shapes):
+            return 0
+        return int(self.shapes.prod(axis=1).mean())
 
     def label_dtype(self, field: str) -> np.dtype[Any] | None:
         """The type that holds a label field's values in every patient, if that can be known."""
         return None
+
+    def label_values(self, field: str) -> frozenset[int]:
+        """The values that a label field holds in any patient. The first call may load them all."""
+        if field not in self._label_values:
+            self._label_values[field] = frozenset(self._find_label_values(field))
+        return self._label_values[field]
+
+    def may_hold(self, field: str, value: int) -> bool:
+        """Whether `value` is among the `label_values`, which a source may tell more quickly."""
+        return value in self.label_values(field)
+
+    def classes(self, field: str) -> tuple[int, ...]:
+        """Those that a whole label map shows: the ones with names, or else all that occur."""
+        values = {*map(int, self.class_names.get(field, ()))} or self.label_values(field)
+        return tuple(sorted(values - {0, self.ignore_values.get(field, 0)}))
+
+    @cached_property
+    def _label_values(self) -> dict[str, frozenset[int]]:
+        return {}
+
+    def _find_label_values(self, field: str) -> Iterator[int]:
+        for patient in range(len(self.patients)):
+            yield from self.open(patient, [field])[field].distinct_values()
 
     def digest(self, patient: int) -> int:
         """A number that changes with a patient's data, as far as can be told without loading."""
@@ -165,12 +199,19 @@ class Source(ABC):
         """A patient's columns in the manifest."""
         return {}
 
+    def attributes_with_labelled(self, patient: int) -> dict[str, Attribute]:
+        """The attributes and "labelled", unless a column has that name."""
+        return {"labelled": self.labelled(patient), **self.attributes(patient)}
+
     def labelled(self, patient: int) -> bool:
         """Whether a patient came with a label map."""
         return bool(self.labels)
 
     def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
-        """The classes that a patient had a mask for; None for a whole map, which has them all."""
+        """The classes that a patient had a mask for; None for a whole map, which has them all.
+
+        Only a patient that lacks the field has none. One whose masks show no class has 0.
+        """
         return None
 
     def geometry(self, patient: int) -> Geometry:

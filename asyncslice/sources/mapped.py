@@ -1,6 +1,6 @@
 """Another source, with the values of its label maps changed as they are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class MappedSource(Source):
     ) -> None:
         vars(self).update({name: getattr(source, name) for name in _SHARED})
         self.class_names = {**source.class_names, **class_names}
+        self.mapped = source.mapped.union(tables)
         self._source = source
         self._tables = tables
 
@@ -55,15 +56,31 @@ class MappedSource(Source):
 
     def class_counts(self, patient: int, field: str) -> ClassCounts:
         counts = self._source.class_counts(patient, field)
-        if field not in self._tables:
+        if field not in self._tables or field in self.one_hot:
             return counts
         return counts.relabelled(self._mapped(field, counts.classes))
 
+    def may_hold(self, field: str, value: int) -> bool:
+        holder = super() if field in self._tables else self._source
+        return holder.may_hold(field, value)
+
+    def classes(self, field: str) -> tuple[int, ...]:
+        if field not in self._tables or field in self.one_hot:
+            return self._source.classes(field)
+        return tuple(sorted(self.label_values(field) - {0, self.ignore_values.get(field, 0)}))
+
+    def _find_label_values(self, field: str) -> Iterator[int]:
+        table = self._tables.get(field)
+        return iter(self._source.label_values(field) if table is None else (0, *table.values()))
+
     def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
-        classes = self._source.annotated(patient, field)
-        if classes is None or field not in self._tables:
-            return classes
-        return tuple(sorted({self._tables[field].get(value, 0) for value in classes} - {0}))
+        masks = self._source.annotated(patient, field)
+        if not masks or field not in self._tables or field in self.one_hot:
+            return masks
+        # Half of a merged class, such as one kidney of two, does not count as annotated.
+        table = self._tables[field]
+        lacking = {table.get(old) for old in self._source.classes(field) if old not in masks}
+        return tuple(sorted({table.get(old, 0) for old in masks} - lacking - {0})) or (0,)
 
     def digest(self, patient: int) -> int:
         return self._source.digest(patient)

@@ -1,7 +1,7 @@
 """A converted store as a source."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,20 @@ class StoreSource(Source):
     def label_dtype(self, field: str) -> np.dtype[Any]:
         return smallest_label_dtype(*self._store.catalog.ranges[field])
 
+    def may_hold(self, field: str, value: int) -> bool:
+        low, high = self._store.catalog.ranges[field]
+        return low <= value <= high and super().may_hold(field, value)
+
+    def classes(self, field: str) -> tuple[int, ...]:
+        if field not in self.one_hot:
+            return super().classes(field)
+        channels = len(self._store.catalog.record(0, labels=False).fields[field].statistics)
+        return tuple(range(1, channels + (self.one_hot[field] is None)))
+
+    def _find_label_values(self, field: str) -> Iterator[int]:
+        for record in self._store.catalog:
+            yield from (0, *record.labels[field].present)
+
     def digest(self, patient: int) -> int:
         return int(self._store.catalog.digests[patient])
 
@@ -82,7 +96,7 @@ class StoreSource(Source):
         return self._store.catalog.attributes(patient)
 
     def labelled(self, patient: int) -> bool:
-        return self._store.catalog.record(patient, labels=False).labelled
+        return bool(self.labels) and self._store.catalog.record(patient, labels=False).labelled
 
     def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
         return self._store.catalog.record(patient, labels=False).annotated.get(field)

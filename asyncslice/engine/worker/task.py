@@ -102,6 +102,7 @@ class ActiveTask:
         values["slice"] = dataset.index.slices.take(self.task.samples).tolist()
         for name in dataset.recipe.attributes:
             values[name] = [one.attributes[name] for one in patients]
+        values |= dataset.index.columns(dataset.recipe.attributes, self.task.samples)
         signature, extras = patients[0].signature, extra_arrays(dataset.recipe, dataset.index)
         layout, form = collate.blank_form(signature + extras, tuple(values))
         for place, patient in enumerate(patients):
