@@ -77,6 +77,7 @@ def test_floats_are_stored_as_integers_only_if_no_bit_is_lost(tmp_path, dtype, v
     for options in (
         {},
         {"normalize": "zscore"},
+        {"spacing": (0.7, 1.3), "size": (9, 9)},
         {"normalize": (0, 9)},
         {"dtypes": {"image": "float64"}},
     ):
