@@ -7,11 +7,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from asyncslice.cli.montage import Tile, draw_montage, make_upright
-from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, open_argument
+from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
 from asyncslice.conversion.summary import abridged
+from asyncslice.drawing.montage import Panel, draw_montage, make_upright
+from asyncslice.drawing.values import default_window, spread, to_classes, to_grey
 from asyncslice.errors import AsyncSliceError, UsageError
 from asyncslice.grid import Array
+from asyncslice.sources.stored import StoredStack
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
 
@@ -45,8 +47,8 @@ def preview(
         tuple[float, float] | None,
         typer.Option(
             metavar="LOW HIGH",
-            help="The values shown as black and white. The default is each volume's 0.5th and "
-            "99.5th percentile.",
+            help="The values shown as black and white. The default is -160 240 for CT, and "
+            "otherwise each volume's 0.5th and 99.5th percentile.",
         ),
     ] = None,
     storage_option: StorageOptions = None,
@@ -58,9 +60,8 @@ def preview(
     field = _choose("field", field, settings.fields)
     label = _choose("label", label, [*settings.labels, "none"])
     ids = [_choose("patient", name, catalog.patients) for name in patient or []]
-    numbers = [catalog.patients.index(name) for name in ids] or _spread(
-        range(len(catalog)), _PATIENTS
-    )
+    across = dict.fromkeys(spread(range(len(catalog)), _PATIENTS))
+    numbers = [catalog.patients.index(name) for name in ids] or across
     records = [catalog.record(number) for number in numbers]
     if channel >= (channels := len(records[0].fields[field].statistics)):
         raise UsageError(
@@ -71,17 +72,18 @@ def preview(
 
     rows = []
     for record in records:
-        statistics = record.fields[field].statistics[channel]
-        low, high = window or (statistics.low, statistics.high)
-        if low == high:
-            low, high = statistics.min, statistics.max
+        low, high = window or default_window(record.fields[field].statistics[channel])
         row = []
-        for position in _positions(record, plane, label, slices):
-            grey = _grey(_read(opened, record, field, plane, position)[channel], low, high)
+        for position in _positions(opened, record, plane, label, slices):
+            grey = to_grey(_read(opened, record, field, plane, position)[channel], low, high)
             classes = np.zeros(grey.shape, np.int64)
             if label in record.labels:
-                classes = _merge_channels(_read(opened, record, label, plane, position))
-            row.append(_tile(record, plane, position, grey, classes))
+                classes = to_classes(
+                    _read(opened, record, label, plane, position),
+                    settings.ignore_values.get(label),
+                    StoredStack(opened, record, label, plane).one_hot,
+                )
+            row.append(_panel(record, plane, position, grey, classes))
         rows.append(row)
     try:
         draw_montage(rows, settings.class_names.get(label, {})).save(output, "PNG")
@@ -89,7 +91,7 @@ def preview(
         raise AsyncSliceError(
             f"Cannot write {output}: {error.strerror}. Choose another --output."
         ) from error
-    typer.echo(f"Wrote {output}: {plane} slices of {counted(len(rows), 'patient')}.")
+    echo(f"Wrote {output}: {plane} slices of {counted(len(rows), 'patient')}.")
 
 
 def _choose(option: str, wanted: str | None, available: Sequence[str]) -> str:
@@ -98,17 +100,13 @@ def _choose(option: str, wanted: str | None, available: Sequence[str]) -> str:
     return wanted or available[0]
 
 
-def _spread(values: Sequence[int], count: int) -> list[int]:
-    """The middle of each of `count` equal parts."""
-    return sorted({values[int((part + 0.5) * len(values) / count)] for part in range(count)})
-
-
-def _positions(record: PatientRecord, plane: str, label: str, count: int) -> list[int]:
+def _positions(store: Store, record: PatientRecord, plane: str, label: str, count: int) -> list[int]:
     """Stored positions in the source file's order, among the labelled slices if there are any."""
     positions = list(range(record.geometry.stack_shape(plane)[0]))
     if label in record.labels:
-        positions = np.unique(record.labels[label].values[plane].slices).tolist() or positions
-    return sorted(_spread(positions, count), reverse=record.geometry.is_flipped(plane))
+        counts = store.catalog.class_counts(record, label, plane)
+        positions = np.unique(counts.slices).tolist() or positions
+    return sorted(set(spread(positions, count)), reverse=record.geometry.is_flipped(plane))
 
 
 def _read(store: Store, record: PatientRecord, name: str, plane: str, position: int) -> Array:
@@ -118,20 +116,11 @@ def _read(store: Store, record: PatientRecord, name: str, plane: str, position: 
     return pixels.astype(np.float64) * field.slope + field.intercept
 
 
-def _grey(values: Array, low: float, high: float) -> Array:
-    values = np.nan_to_num(values, nan=low).clip(low, high)
-    return np.asarray(np.rint((values - low) / (high - low or 1) * 255), np.uint8)
-
-
-def _merge_channels(labels: Array) -> Array:
-    """A label map as it is; of several channels, the number of the last one that is set."""
-    if len(labels) > 1:
-        labels = (labels != 0) * np.arange(1, len(labels) + 1)[:, None, None]
-    return np.asarray(labels.max(0), np.int64)
-
-
-def _tile(record: PatientRecord, plane: str, position: int, grey: Array, classes: Array) -> Tile:
+def _panel(record: PatientRecord, plane: str, position: int, grey: Array, classes: Array) -> Panel:
     geometry = record.geometry
     last = geometry.stack_shape(plane)[0] - 1
     index = last - position if geometry.is_flipped(plane) else position
-    return make_upright(f"{record.id}, slice {index}", grey, classes, geometry, plane)
+    across, down = (axis for axis in range(3) if axis != geometry.planes[plane])
+    width, height = (geometry.shape[axis] * geometry.spacing[axis] for axis in (across, down))
+    panel = Panel(f"{record.id}, slice {index}", grey, classes, width / height)
+    return make_upright(panel, geometry, down, across)

@@ -1,11 +1,13 @@
 """A small made-up CT cohort, for the demo, the docs and tests."""
 
+import json
 import os
 from pathlib import Path
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
 
+from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 
 CLASS_NAMES = {1: "liver", 2: "kidney", 3: "spleen"}
@@ -23,6 +25,7 @@ _STRUCTURES = [
 ]
 _AIR, _FAT, _SOFT_TISSUE, _NOISE = -1000, -90, 35, 25
 _FIELD_OF_VIEW = (360.0, 360.0, 200.0)
+_MOST_ZOOM = 1.4
 
 
 def write_cohort(
@@ -30,6 +33,10 @@ def write_cohort(
     patients: int = 8,
     shape: tuple[int, int, int] = (128, 128, 40),
     seed: int = 0,
+    *,
+    mixed_spacing: bool = False,
+    values: tuple[int, int, int] = (1, 2, 3),
+    names: bool = False,
 ) -> Path:
     """Write int16 scans to `images/` and uint8 label maps to `labels/`, and return the folder.
 
@@ -37,18 +44,31 @@ def write_cohort(
     first and last slices of a scan hold no organ.
 
     Args:
-        shape: (x, y, z). Scans have between three quarters of z and z slices.
+        shape: (x, y, z). Scans have between three quarters of z and z slices. The field of view is
+            fixed, so this sets the spacing.
+        mixed_spacing: Give each scan a voxel size of its own, with up to 1.4 times more or fewer
+            voxels along each axis.
+        values: What the label maps call the liver, kidney and spleen.
+        names: Also write the classes' names, to dataset.json.
     """
+    if len(values) != len(CLASS_NAMES) or not all(0 <= value <= 255 for value in values):
+        raise UsageError(f"values must be three labels from 0 to 255, not {values!r}.")
     folder = Path(folder)
     for number in range(patients):
         rng = np.random.default_rng([seed, number])
-        depth = int(rng.integers(-(-3 * shape[2] // 4), shape[2], endpoint=True))
-        volumes = _make_scan((shape[0], shape[1], depth), rng)
-        affine = np.diag([*np.divide(_FIELD_OF_VIEW, shape), 1])
+        factors = _MOST_ZOOM ** rng.uniform(-1, 1, 2)[[0, 0, 1]] if mixed_spacing else 1
+        x, y, z = np.rint(np.multiply(shape, factors)).astype(int).tolist()
+        depth = int(rng.integers(-(-3 * z // 4), z, endpoint=True))
+        image, label = _make_scan((x, y, depth), rng)
+        volumes = image, np.array([0, *values], np.uint8)[label]
+        affine = np.diag([*np.divide(_FIELD_OF_VIEW, (x, y, z)), 1])
         for name, voxels in zip(("images", "labels"), volumes, strict=True):
             (folder / name).mkdir(parents=True, exist_ok=True)
             scan = Nifti1Image(voxels, affine)  # type: ignore[no-untyped-call]
             scan.to_filename(folder / name / f"patient_{number:03}.nii.gz")
+    if names:
+        labels = {"background": 0, **dict(zip(CLASS_NAMES.values(), values, strict=True))}
+        (folder / "dataset.json").write_text(json.dumps({"labels": labels}))
     return folder
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
+from asyncslice.tensors import as_numpy
 from asyncslice.writer.windows import Key, Windows
 
 
@@ -73,11 +74,7 @@ def _per_sample(predictions: Any, single: bool, axes: int) -> list[Array]:
 
 
 def _as_array(value: Any, what: str) -> Array:
-    if hasattr(value, "detach"):  # A tensor. Asking torch would mean importing it.
-        value = value.detach().cpu()
-        if value.is_floating_point() and value.element_size() < 4:
-            value = value.float()  # NumPy has no bfloat16.
-    array = np.asarray(value)
+    array = as_numpy(value)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise UsageError(
             f"{what} must be a tensor or an array of real numbers, not this "

@@ -20,7 +20,7 @@ from conversion_support import (
 )
 from PIL import Image
 
-from asyncslice.cli.montage import class_colour
+from asyncslice.drawing.montage import class_colour
 from asyncslice.cli.synthetic import CLASS_NAMES, write_cohort
 from asyncslice.conversion import convert
 from asyncslice.read import kernel_name

@@ -1,15 +1,17 @@
 """Drawing slices as a radiologist views them."""
 
 import colorsys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from nibabel.orientations import io_orientation
 from PIL import Image, ImageDraw, ImageFont
 
+from asyncslice.errors import printable
 from asyncslice.grid import Array, Geometry
 
-TILE_SIZE = 320
+PANEL_SIZE = 320
 _GAP, _LINE, _LEGEND_WIDTH = 6, 20, 160
 _MOST_LEGEND_ENTRIES = 120
 _OPACITY = 0.3
@@ -18,32 +20,35 @@ _GOLDEN_RATIO = 0.618034
 
 
 @dataclass(frozen=True)
-class Tile:
+class Panel:
     """One slice, its first row at the top.
 
     Attributes:
-        aspect: Its physical width over its physical height.
-        sides: The directions at its left, right, top and bottom, such as "RLAP".
+        aspect: The width over the height at which it is drawn.
+        sides: The directions at its left, right, top and bottom, such as "RLAP", if known.
     """
 
     caption: str
     grey: Array
     classes: Array
     aspect: float
-    sides: str
+    sides: str = ""
 
 
-def make_upright(caption: str, grey: Array, classes: Array, geometry: Geometry, plane: str) -> Tile:
-    """Turn a stored slice so that superior, or else anterior, is up, whatever the orientation."""
+def make_upright(panel: Panel, geometry: Geometry, down: int, across: int) -> Panel:
+    """Turn a cut so that superior, or else anterior, is up, whatever the orientation.
+
+    Args:
+        down, across: The stored axes along which its rows and its columns count.
+    """
     directions = io_orientation(np.array(geometry.affine)).astype(int)  # type: ignore[no-untyped-call]
-    across, down = (axis for axis in range(3) if axis != geometry.planes[plane])
+    grey, classes, aspect = panel.grey, panel.classes, panel.aspect
     if directions[across, 0] > directions[down, 0]:
-        across, down, grey, classes = down, across, grey.T, classes.T
+        across, down, grey, classes, aspect = down, across, grey.T, classes.T, 1 / aspect
     # Rightwards and downwards, the picture runs from R to L, A to P and S to I.
     flips = np.s_[:: -directions[down, 1], :: -directions[across, 1]]
-    width, height = (geometry.shape[axis] * geometry.spacing[axis] for axis in (across, down))
     sides = "".join(("RL", "AP", "SI")[directions[axis, 0]] for axis in (across, down))
-    return Tile(caption, grey[flips], classes[flips], width / height, sides)
+    return Panel(panel.caption, grey[flips], classes[flips], aspect, sides)
 
 
 def class_colour(value: int) -> tuple[int, int, int]:
@@ -53,12 +58,12 @@ def class_colour(value: int) -> tuple[int, int, int]:
     return red, green, blue
 
 
-def draw_montage(rows: list[list[Tile]], class_names: dict[str, str]) -> Image.Image:
-    """Rows of captioned tiles, above a legend of the classes that they show."""
-    pictures = [[_render(tile) for tile in row] for row in rows]
+def draw_montage(rows: list[list[Panel]], class_names: Mapping[str, str]) -> Image.Image:
+    """Rows of captioned panels, above a legend of the classes that they show."""
+    pictures = [[_render(panel) for panel in row] for row in rows]
     heights = [_LINE + max(picture.height for picture in row) + _GAP for row in pictures]
-    width = _GAP + max(map(len, rows)) * (TILE_SIZE + _GAP)
-    shown = {int(value) for row in rows for tile in row for value in np.unique(tile.classes)}
+    width = _GAP + max(map(len, rows)) * (PANEL_SIZE + _GAP)
+    shown = {int(value) for row in rows for panel in row for value in np.unique(panel.classes)}
     legend = sorted(shown - {0})[:_MOST_LEGEND_ENTRIES]
     columns = width // _LEGEND_WIDTH
     legend_height = -(-len(legend) // columns) * _LINE
@@ -67,11 +72,11 @@ def draw_montage(rows: list[list[Tile]], class_names: dict[str, str]) -> Image.I
 
     top = 0
     for row, row_pictures, height in zip(rows, pictures, heights, strict=True):
-        for column, (tile, picture) in enumerate(zip(row, row_pictures, strict=True)):
-            left = _GAP + column * (TILE_SIZE + _GAP)
-            draw.text((left, top + _LINE // 2), _shortened(tile.caption, 46), _TEXT, font, "lm")
-            _mark_sides(picture, tile.sides, font)
-            canvas.paste(picture, (left + (TILE_SIZE - picture.width) // 2, top + _LINE))
+        for column, (panel, picture) in enumerate(zip(row, row_pictures, strict=True)):
+            left = _GAP + column * (PANEL_SIZE + _GAP)
+            draw.text((left, top + _LINE // 2), _shortened(panel.caption, 46), _TEXT, font, "lm")
+            _mark_sides(picture, panel.sides, font)
+            canvas.paste(picture, (left + (PANEL_SIZE - picture.width) // 2, top + _LINE))
         top += height
     for number, value in enumerate(legend):
         x, y = _GAP + number % columns * _LEGEND_WIDTH, top + number // columns * _LINE
@@ -81,13 +86,13 @@ def draw_montage(rows: list[list[Tile]], class_names: dict[str, str]) -> Image.I
     return canvas
 
 
-def _render(tile: Tile) -> Image.Image:
-    width = max(1, round(TILE_SIZE * min(tile.aspect, 1)))
-    height = max(1, round(TILE_SIZE * min(1 / tile.aspect, 1)))
-    grey = Image.fromarray(tile.grey).resize((width, height), Image.Resampling.BILINEAR)
-    rows = ((np.arange(height) + 0.5) * tile.classes.shape[0] / height).astype(int)
-    columns = ((np.arange(width) + 0.5) * tile.classes.shape[1] / width).astype(int)
-    values, places = np.unique(tile.classes[np.ix_(rows, columns)], return_inverse=True)
+def _render(panel: Panel) -> Image.Image:
+    width = max(1, round(PANEL_SIZE * min(panel.aspect, 1)))
+    height = max(1, round(PANEL_SIZE * min(1 / panel.aspect, 1)))
+    grey = Image.fromarray(panel.grey).resize((width, height), Image.Resampling.BOX)
+    rows = ((np.arange(height) + 0.5) * panel.classes.shape[0] / height).astype(int)
+    columns = ((np.arange(width) + 0.5) * panel.classes.shape[1] / width).astype(int)
+    values, places = np.unique(panel.classes[np.ix_(rows, columns)], return_inverse=True)
     around = np.pad(places, 1, "edge")
     neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     outline = np.any([places != neighbour for neighbour in neighbours], axis=0)
@@ -103,11 +108,11 @@ def _mark_sides(
     width, height = picture.size
     places = (8, height / 2), (width - 8, height / 2), (width / 2, 9), (width / 2, height - 9)
     draw = ImageDraw.Draw(picture)
-    for letter, place in zip(sides, places, strict=True):
+    for letter, place in zip(sides, places, strict=False):
         draw.text(place, letter, _TEXT, font, "mm", stroke_width=1, stroke_fill="black")
 
 
 def _shortened(text: str, length: int) -> str:
     """Both ends of a text, since ids and class names tend to differ at the end."""
-    half = (length - 3) // 2
+    text, half = printable(text), (length - 3) // 2
     return text if len(text) <= length else f"{text[:half]}...{text[-half:]}"

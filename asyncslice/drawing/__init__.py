@@ -1,0 +1,1 @@
+"""Pictures of slices, for `asyncslice preview` and `SliceDataset.preview`."""
