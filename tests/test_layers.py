@@ -4,7 +4,7 @@ import ast
 
 from support import ROOT
 
-BASE = {"errors", "checks", "forks", "grid", "statistics", "units"}
+BASE = {"errors", "checks", "forks", "grid", "statistics", "tensors", "units"}
 SCANS = {"formats", "discovery", "alignment"}
 MAY_IMPORT = {
     "order": set(),
@@ -16,13 +16,14 @@ MAY_IMPORT = {
     "conversion": BASE | SCANS | {"store"},
     "augment": BASE | {"read"},
     "sources": BASE | SCANS | {"read", "store"},
-    "dataset": BASE | SCANS | {"read", "augment", "store", "sources", "order"},
+    "drawing": BASE,
+    "dataset": BASE | SCANS | {"read", "augment", "drawing", "store", "sources", "order"},
     "sampling": BASE | {"dataset", "order"},
     "compat": set(),
     "engine": BASE | {"compat", "dataset", "order"},
     "writer": BASE | SCANS | {"read", "store", "sources", "dataset", "order"},
     "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
-    "cli": BASE | SCANS | {"read", "store", "conversion", "dataset", "loader"},
+    "cli": BASE | SCANS | {"read", "store", "conversion", "sources", "drawing", "dataset", "loader"},
 }
 
 

@@ -100,7 +100,9 @@ def _choose(option: str, wanted: str | None, available: Sequence[str]) -> str:
     return wanted or available[0]
 
 
-def _positions(store: Store, record: PatientRecord, plane: str, label: str, count: int) -> list[int]:
+def _positions(
+    store: Store, record: PatientRecord, plane: str, label: str, count: int
+) -> list[int]:
     """Stored positions in the source file's order, among the labelled slices if there are any."""
     positions = list(range(record.geometry.stack_shape(plane)[0]))
     if label in record.labels:
