@@ -19,8 +19,8 @@ from asyncslice.drawing.montage import Panel, draw_montage, make_upright
 from asyncslice.drawing.values import default_window, spread, to_classes, to_grey
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
-from asyncslice.tensors import as_numpy
 from asyncslice.statistics import channel_statistics
+from asyncslice.tensors import as_numpy
 
 if TYPE_CHECKING:
     from asyncslice.dataset.dataset import SliceDataset
@@ -32,7 +32,7 @@ _AXES = ("depth", "height", "width")
 
 
 def draw_samples(dataset: "SliceDataset", opened: OpenPatients, n: int) -> Image:
-    """A panel for each channel of each sample. A patch is cut through its centre along each axis."""
+    """A panel for each channel of each sample. A patch gets three, through its centre."""
     if whole_number("n", n, 1) > MAX_SAMPLES:
         raise UsageError(f"A preview shows at most {MAX_SAMPLES} samples, not {n}.")
     if not len(dataset):
