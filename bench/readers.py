@@ -57,8 +57,6 @@ def zarr(job: Job) -> Reader:
         for field in FIELDS:  # Or a short run would mostly time the opening.
             for patient in range(job.cohort.patients):
                 array(field, patient)
-    if not job.settings["gather"]:
-        return _in_turn(array)
 
     async def gather(wanted: list[tuple[Any, Any]]) -> list[np.ndarray]:
         return await asyncio.gather(*(one.async_array.getitem(region) for one, region in wanted))

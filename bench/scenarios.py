@@ -10,6 +10,9 @@ from bench.engines import THREADS, WORKERS, peer
 from bench.job import CORES, Contender, Job, Scenario, Work
 
 _BEST = [*WORKERS, *THREADS]
+# For peers that are slow to try. One whose samples cost much never gains from a single core.
+_FEWER = [*WORKERS, ("threads", CORES)]
+_PARALLEL = [("DataLoader", CORES), ("threads", CORES)]
 _BATCHGENERATORS = ("batchgeneratorsv2.transforms.spatial.spatial",)
 
 
@@ -33,23 +36,22 @@ def _peer(
     return Contender(title, kind, partial(peer, pipeline), choices, needs)
 
 
-def _zarr(title: str, reader: str, **choices: list[Any]) -> Contender:
-    engines = [*WORKERS, THREADS[0]]
-    return _peer(title, "zarr lz4", engines, needs=(reader,), reader=[reader], **choices)
+def _zarr(title: str, reader: str) -> Contender:
+    return _peer(title, "zarr lz4", _FEWER, needs=(reader,), reader=[reader])
 
 
 def _augmenting(title: str, pipeline: Callable, needs: tuple[str, ...], compressed: str) -> dict:
     """A library on a memory map, and the same on Blosc2."""
-    engines, name = [WORKERS[1], THREADS[0]], pipeline.__name__
+    name = pipeline.__name__
     return {
-        name: _peer(f"{title}, memory map", "npy", engines, pipeline, needs),
-        f"{name}-blosc2": _peer(f"{title}, Blosc2", compressed, engines, pipeline, needs),
+        name: _peer(f"{title}, memory map", "npy", _PARALLEL, pipeline, needs),
+        f"{name}-blosc2": _peer(f"{title}, Blosc2", compressed, _PARALLEL, pipeline, needs),
     }
 
 
 OURS = {"lz4": _ours("asyncslice, lz4", "lz4"), "delta": _ours("asyncslice, delta", "delta")}
 KERNEL = {"kernel": Contender("bare kernel, lz4", "bound", ours.bare_kernel, {"form": ["lz4"]})}
-MONAI = {"monai": _peer("MONAI CacheDataset", "npy", _BEST[:3], pipelines.monai, ("monai",))}
+MONAI = {"monai": _peer("MONAI CacheDataset", "npy", _FEWER, pipelines.monai, ("monai",))}
 LOADERS = {
     "blosc2": _peer("Blosc2, DataLoader", "b2nd", WORKERS),
     "blosc2-threads": _peer("Blosc2, threads", "b2nd", THREADS),
@@ -66,26 +68,26 @@ FRAMEWORKS = {
 OTHER_STORAGE = {
     "nii": _peer("`.nii` memory map", "nii"),
     "tensorstore": _zarr("TensorStore", "tensorstore"),
-    "zarrs": _zarr("zarrs", "zarrs", gather=[True]),
-    "zarr": _zarr("zarr-python", "zarr", gather=[True]),
+    "zarrs": _zarr("zarrs", "zarrs"),
+    "zarr": _zarr("zarr-python", "zarr"),
 }
 OPENCV = _augmenting("OpenCV", pipelines.opencv, (), "b2nd")
 AFFINE = OPENCV | {
     "albumentations": _peer(
         "Albumentations, memory map",
         "npy",
-        _BEST[1:3],
+        _PARALLEL,
         pipelines.albumentations,
         ("albumentations",),
     )
 }
 RECIPE = partial(_augmenting, "batchgeneratorsv2", pipelines.batchgenerators, _BATCHGENERATORS)
-TORCHIO = {"torchio": _peer("TorchIO Queue", "npy", _BEST[:3], pipelines.torchio, ("torchio",))}
+TORCHIO = {"torchio": _peer("TorchIO Queue", "npy", _FEWER, pipelines.torchio, ("torchio",))}
 
 
 def _medrs(pipeline: Callable, needs: tuple[str, ...] = ()) -> dict[str, Contender]:
     needs += ("medrs",)
-    return {"medrs": _peer("medrs", "nii", _BEST[1:3], pipeline, needs, reader=["medrs"])}
+    return {"medrs": _peer("medrs", "nii", _PARALLEL, pipeline, needs, reader=["medrs"])}
 
 
 def _task(title: str, build: Callable, form: str, *needs: str, **fixed: Any) -> Contender:
@@ -181,16 +183,17 @@ SCENARIOS = {
         "training",
         "a pure-Python transform",
         Work(augment="python"),
-        {"lz4": OURS["lz4"], "npy": _peer("`.npy` memory map", "npy", WORKERS)},
+        OURS | {"npy": _peer("`.npy` memory map", "npy", WORKERS)},
     ),
     "scaling": Scenario(
         "training",
-        "rotate and scale, by workers",
+        "rotate and scale",
         ROTATED,
         {
-            f"workers-{n}": _ours(f"{n}", "lz4", num_workers=n, threads_per_worker=1)
+            f"workers-{n}": _ours(f"`num_workers={n}`", "lz4", num_workers=n, threads_per_worker=1)
             for n in _COUNTS
-        },
+        }
+        | {"opencv": OPENCV["opencv"]},
         measure.scaling,
     ),
     "cold": Scenario(
@@ -205,14 +208,13 @@ SCENARIOS = {
         "HTTP, 30 ms a request",
         Work(),
         {
-            "lz4": OURS["lz4"],
+            **OURS,
             "zarr": _peer(
                 "zarr-python, reads gathered",
                 "lz4",
-                [WORKERS[1], ("DataLoader", 4 * CORES)],
+                [("DataLoader", CORES), ("DataLoader", 4 * CORES)],
                 needs=("zarr", "obstore"),
                 reader=["zarr"],
-                gather=[True],
             ),
         },
         measure.remote,
@@ -277,6 +279,7 @@ SCENARIOS = {
         "ct512",
         {
             "lz4": _convert("asyncslice, lz4", compression="lz4", cores=1),
+            "delta": _convert("asyncslice, delta", compression="delta", cores=1),
             "plain": _task("nibabel and zarr", tasks.convert_plainly, "nii.gz", cores=1),
         },
     ),
