@@ -15,6 +15,7 @@ from asyncslice.errors import (
 if TYPE_CHECKING:
     from asyncslice import augment
     from asyncslice.conversion import convert
+    from asyncslice.dataset.concat import concat
     from asyncslice.dataset.dataset import SliceDataset
     from asyncslice.dataset.sample_info import get_sample_info
     from asyncslice.loader.loader import AsyncSliceLoader
@@ -36,6 +37,7 @@ __all__ = [
     "VolumeWriter",
     "WorkerError",
     "augment",
+    "concat",
     "convert",
     "get_sample_info",
 ]
@@ -48,6 +50,7 @@ _MODULES = {
     "ShapeBatchSampler": "sampling.batches",
     "SliceDataset": "dataset.dataset",
     "VolumeWriter": "writer.writer",
+    "concat": "dataset.concat",
     "convert": "conversion",
     "get_sample_info": "dataset.sample_info",
 }

@@ -1,6 +1,7 @@
 """Naming classes, and the `classes` option."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
@@ -32,9 +33,10 @@ def class_values(source: Source, field: str, wanted: Iterable[Any] | int | str) 
 
 
 def _matches(source: Source, field: str, key: Any) -> list[int]:
-    if hasattr(key, "__index__") and not isinstance(key, bool):
-        return [int(key)]
     if not isinstance(key, str):
+        with suppress(UsageError):
+            if abs(value := whole_number("class", key, None)) < 2**63:
+                return [value]
         raise UsageError(f"A class is a name or a whole number, not {key!r}.")
     named = {int(value): name for value, name in source.class_names.get(field, {}).items()}
     found = [value for value, name in named.items() if name == key] or [
@@ -84,6 +86,13 @@ def _table(source: Source, field: str, option: Mapping[Any, Any]) -> dict[int, i
             raise UsageError(
                 f"classes gives {key!r} the value {target}, which in {source.name} marks voxels "
                 "that nobody annotated. Choose another."
+            )
+        if (ignore is not None and key == ignore) or (str(ignore), key) in source.class_names.get(
+            field, {}
+        ).items():
+            raise UsageError(
+                f"classes maps {key!r}, which in {source.name} marks voxels that nobody annotated "
+                "and stays as it is. Leave it out, or change it in dataset.map."
             )
         keys = loose if isinstance(key, str) and key not in named else exact
         for value in _matches(source, field, key):

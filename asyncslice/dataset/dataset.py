@@ -12,6 +12,7 @@ from asyncslice.augment import Step
 from asyncslice.checks import names, require_known
 from asyncslice.dataset.classes import ClassesOption, class_values, label_field, map_classes
 from asyncslice.dataset.draws import fresh_key
+from asyncslice.dataset.foreground_statistics import Figures, foreground_statistics
 from asyncslice.dataset.index import make_index
 from asyncslice.dataset.open_patients import OpenPatients
 from asyncslice.dataset.reading import Reading
@@ -40,6 +41,8 @@ from asyncslice.sources.stored import StoreSource
 from asyncslice.store.store import Location, aopen_store, locate, open_store
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from asyncslice.discovery import FieldPatterns
 
 Slices = Mapping[Any, Iterable[int] | int]
@@ -113,9 +116,10 @@ class SliceDataset(Selection):
             store = StoreSource(open_store(storage), plane)
         elif not isinstance(store, Source):
             raise UsageError(
-                f"Expected the path or URL of a store, not a {type(store).__name__}. For data that "
-                "your own code loads, use SliceDataset.from_function; in place of torch's Subset "
-                "and random_split, use dataset.select and dataset.split."
+                f"Expected the path or URL of a store, not a {type(store).__name__}. To join "
+                "datasets, use asyncslice.concat([a, b]) in place of torch's ConcatDataset; in "
+                "place of Subset and random_split, use dataset.select and dataset.split. For data "
+                "that your own code loads, use SliceDataset.from_function."
             )
         warn_without_kernel()
         self._unmapped = store
@@ -134,6 +138,7 @@ class SliceDataset(Selection):
             attributes=attributes,
         )
         self._configure(options, ())
+        self._fits_largest = isinstance(size, str)  # `concat` works "max" out again.
 
     def _configure(self, options: RecipeOptions, steps: tuple[Step, ...]) -> None:
         distinct = self.index.distinct_patients()
@@ -272,6 +277,12 @@ class SliceDataset(Selection):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def __add__(self, other: "SliceDataset") -> "SliceDataset":
+        """`concat([self, other])`."""
+        from asyncslice.dataset.concat import concat  # It imports this module.
+
+        return concat([self, other])
+
     def __repr__(self) -> str:
         parts = [f"{len(self)} slices of {len(self.patients)} patients from {self.source.name}"]
         shown = {
@@ -295,6 +306,8 @@ class SliceDataset(Selection):
             require_known("option", name, RecipeOptions.__annotations__, "with_options")
         changed = copy.copy(self)
         changed._configure(self._options | options, self.recipe.steps)
+        if "size" in options:
+            changed._fits_largest = isinstance(options["size"], str)
         grids = [(one.size, one.spacing, one.resize) for one in (self.recipe, changed.recipe)]
         if self.index.tiles is not None and grids[0] != grids[1]:
             raise UsageError("Tiles depend on size, spacing and resize. Set those before tiles().")
@@ -329,6 +342,25 @@ class SliceDataset(Selection):
         opened = self._open.get(self.source.patients.index(patient))
         resize = self.recipe.resize
         return resampled_volumes(opened, resize if isinstance(resize, int) else None)
+
+    def preview(self, n: int = 8) -> "Image":
+        """`n` samples as the model gets them, with their labels, as a picture for a notebook."""
+        from asyncslice.dataset.preview import draw_samples  # Workers have no use for PIL.
+
+        return draw_samples(self, self._open, n)
+
+    def foreground_statistics(self) -> dict[str, Figures]:
+        """By image field, the `low`, `high`, `mean` and `std` of the labelled voxels here.
+
+        As `normalize`, they clip to the 0.5th and 99.5th percentile and then z-score, as nnU-Net
+        does for CT. Each slice counts once, with its stored values on its own grid. Percentiles are
+        exact up to a million distinct values, and within 0.05% beyond.
+
+        Example:
+            >>> ct = train.foreground_statistics()
+            >>> train, test = train.with_options(normalize=ct), test.with_options(normalize=ct)
+        """
+        return foreground_statistics(self.source, self.index, self.recipe)
 
     def map(self, fn: Transform) -> Self:
         """Apply `fn` to each sample as it is read, after the transforms so far."""

@@ -43,7 +43,7 @@ def _parse_rule(value: Any, whole: Any) -> Rule:
     if isinstance(value, str) and value in METHODS:
         return value
     if is_statistics(value):
-        figures = [_numbers(np.atleast_1d(value[name])) for name in FIGURES]
+        figures = [_numbers(value[name]) or _numbers([value[name]]) for name in FIGURES]
         if all(figures) and len({*map(len, figures)}) == 1:
             rule = ClippedZScore(*figures)
             if min(rule.std) >= 0 and np.less_equal(rule.low, rule.high).all():

@@ -191,6 +191,10 @@ class Source(ABC):
         for patient in range(len(self.patients)):
             yield from self.open(patient, [field])[field].distinct_values()
 
+    def id_parts(self, patient: int) -> tuple[str, ...]:
+        """The names of the datasets that a patient was joined under, and then its own id."""
+        return (self.patients[patient],)
+
     def digest(self, patient: int) -> int:
         """A number that changes with a patient's data, as far as can be told without loading."""
         return 0

@@ -82,6 +82,9 @@ class MappedSource(Source):
         lacking = {table.get(old) for old in self._source.classes(field) if old not in masks}
         return tuple(sorted({table.get(old, 0) for old in masks} - lacking - {0})) or (0,)
 
+    def id_parts(self, patient: int) -> tuple[str, ...]:
+        return self._source.id_parts(patient)
+
     def digest(self, patient: int) -> int:
         return self._source.digest(patient)
 
@@ -98,3 +101,24 @@ class MappedSource(Source):
         distinct, places = np.unique(values, return_inverse=True)
         table = self._tables[field]
         return np.array([table.get(value, 0) for value in distinct.tolist()], np.int64)[places]
+
+
+def with_ignore_values(source: Source, values: Mapping[str, int]) -> Source:
+    """The source with each ignore value that it has changed to that in `values`."""
+    tables = {
+        field: {value: value for value in (*source.label_values(field), *source.classes(field))}
+        | {old: values[field]}
+        for field, old in source.ignore_values.items()
+        if values.get(field, old) != old
+    }
+    if not tables:
+        return source
+    names = {
+        field: {str(table.get(int(old), old)): name for old, name in named.items()}
+        for field, table in tables.items()
+        if (named := source.class_names.get(field))
+    }
+    moved = MappedSource(source, tables, names)
+    moved.ignore_values = {**source.ignore_values, **{field: values[field] for field in tables}}
+    moved.mapped = source.mapped
+    return moved

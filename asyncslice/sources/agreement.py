@@ -1,0 +1,141 @@
+"""What several sources must agree on to be read as one. They come by what messages call them."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.sources.base import Source
+
+Sources = Mapping[str, Source]
+
+
+def require_same(what: str, values: Mapping[str, object], remedy: str) -> None:
+    """Refuse values that differ, and show two of them with their owners."""
+    (first, expected), *others = values.items()
+    for title, value in others:
+        if value != expected:
+            raise UsageError(
+                f"Cannot join datasets that differ in {what}: {first} has {expected}, and {title} "
+                f"has {value}. {remedy}"
+            )
+
+
+def check_kinds(sources: Sources) -> None:
+    """A loader either reads single slices or loads whole volumes, and orders them to suit."""
+
+    def kind(source: Source) -> str:
+        if not source.loads_volumes:
+            return "a store"
+        return "a loading function" if source.fields is None else "unconverted files"
+
+    remedy = "Convert the scans with asyncslice-convert, and join the stores."
+    _require_same("their kind of source", sources, kind, remedy)
+
+
+def shared_labels(sources: Sources, wanted: Sequence[str]) -> tuple[str, ...]:
+    """The fields that are label maps in every source. Each of `wanted` is in all or in none."""
+    first = next(iter(sources.values()))
+    _require_same(
+        "which fields are label maps",
+        sources,
+        lambda one: sorted(name for name in one.labels if name in wanted or one.fields is None),
+        "Convert them with the same --label.",
+    )
+    labels = [name for name in first.labels if all(name in one.labels for one in sources.values())]
+    _require_same(
+        "which label maps have a channel a class, and in their background channel",
+        sources,
+        lambda one: {name: one.one_hot[name] for name in labels if name in one.one_hot},
+        "Save the masks in one form, and convert them again.",
+    )
+    return tuple(labels)
+
+
+def check_channels(sources: Sources, field: str) -> None:
+    """Refuse a field whose number of channels differs, where that is known without loading."""
+    counts = {
+        title: source.open(0, [field])[field].shape[0]
+        for title, source in sources.items()
+        if not source.loads_volumes and source.patients
+    }
+    if counts:
+        remedy = "Convert each with --field for the channels that all have."
+        require_same(f"the number of channels of {field!r}", counts, remedy)
+
+
+def shared_channel_names(sources: Sources, field: str) -> Sequence[str]:
+    """Empty if the names differ, since a rule by name would then catch the wrong channel."""
+    named = {title: one.channel_names.get(field, ()) for title, one in sources.items()}
+    named = {title: list(names) for title, names in named.items() if names}
+    spellings = {tuple(name.casefold() for name in names) for names in named.values()}
+    if len(spellings) <= 1:
+        return next(iter(named.values()), [])
+    places = {pair for names in spellings for pair in enumerate(names)}
+    if len({name for _, name in places}) < len(places):
+        remedy = "Convert each with one --field a channel, in the same order."
+        require_same(f"the order of the channels of {field!r}", named, remedy)
+    shown = " and ".join(f"{names} in {title}" for title, names in named.items())
+    warnings.warn(
+        f"The channels of {field!r} are {shown}. They are joined by position, without names.",
+        AsyncSliceWarning,
+        stacklevel=2,
+    )
+    return []
+
+
+def shared_ignore_value(sources: Sequence[Source], field: str) -> int | None:
+    """The first source's that is a class in no other, or else a new one. None if none has one."""
+    own = [source.ignore_values.get(field) for source in sources]
+    candidates = dict.fromkeys(value for value in own if value is not None)
+    for value in candidates:
+        if not any(
+            str(value) in source.class_names.get(field, {}) or source.may_hold(field, value)
+            for source, its_own in zip(sources, own, strict=True)
+            if its_own != value
+        ):
+            return value
+    if not candidates:
+        return None
+    from asyncslice.alignment import ignore_value  # Its package is slow to import.
+
+    return ignore_value(
+        value for one in sources for value in (*one.label_values(field), *one.classes(field))
+    )
+
+
+def shared_class_names(sources: Sources, field: str, ignore: int | None) -> dict[str, str]:
+    """Each value's first name. A name has one value, and a value one name unless `classes=` chose.
+
+    Args:
+        ignore: The value that takes the place of each source's own ignore value.
+    """
+    remedy = (
+        "Open each with classes=, as in SliceDataset(path, classes={'liver': 1, 'spleen': 2}), so "
+        "that a class has the same value in all."
+    )
+    names: dict[int, dict[str, str]] = {}
+    values: dict[str, dict[str, int]] = {}
+    unchecked: dict[int, str] = {}
+    for title, source in sources.items():
+        for text, name in source.class_names.get(field, {}).items():
+            value = int(text)
+            if ignore is not None and value == source.ignore_values.get(field):
+                unchecked.setdefault(ignore, name)
+            elif value == 0:
+                unchecked.setdefault(value, name)
+            else:
+                names.setdefault(value, {})[title] = name
+                values.setdefault(name.casefold(), {}).setdefault(title, value)
+    for value, by_title in names.items():
+        chosen = all(field in sources[title].mapped for title in by_title)
+        if not chosen and len({name.casefold() for name in by_title.values()}) > 1:
+            shown = {title: repr(name) for title, name in by_title.items()}
+            require_same(f"the class {value} of {field!r}", shown, remedy)
+    for name, its_values in values.items():
+        require_same(f"the value of the class {name!r}", its_values, remedy)
+    shared = unchecked | {value: next(iter(by_title.values())) for value, by_title in names.items()}
+    return {str(value): shared[value] for value in sorted(shared)}
+
+
+def _require_same(what: str, sources: Sources, of: Callable[[Source], object], remedy: str) -> None:
+    require_same(what, {title: of(source) for title, source in sources.items()}, remedy)

@@ -1,0 +1,171 @@
+"""Patients of several sources as one source."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncslice.checks import listing
+from asyncslice.errors import UsageError
+from asyncslice.grid import Array, Geometry
+from asyncslice.sources.agreement import (
+    check_channels,
+    check_kinds,
+    shared_channel_names,
+    shared_class_names,
+    shared_ignore_value,
+    shared_labels,
+)
+from asyncslice.sources.base import Source, Stack
+from asyncslice.sources.mapped import with_ignore_values
+from asyncslice.store.counts import ClassCounts
+from asyncslice.store.records import Attribute
+
+
+class Part(NamedTuple):
+    """Some patients of a source.
+
+    Attributes:
+        title: What messages call it.
+        name: The prefix of its ids and its value of the attribute "dataset", if it has one.
+        patients: Their numbers in the source.
+    """
+
+    title: str
+    name: str | None
+    source: Source
+    patients: Array
+
+
+class ConcatSource(Source):
+    """The parts' patients in turn, with the fields that all of them have.
+
+    A patient is opened by its own source, so reading costs nothing extra.
+
+    Args:
+        wanted: The fields that the parts have to agree on. Of the others, only those count that
+            are an image in all, or a label map in all.
+    """
+
+    def __init__(self, parts: Sequence[Part], wanted: Sequence[str]) -> None:
+        sources = {part.title: part.source for part in parts}
+        check_kinds(sources)
+        first = parts[0].source
+        self.name = f"concat({listing(part.name or part.source.name for part in parts)})"
+        self.patients = _ids(parts)
+        self._owners = np.arange(len(parts)).repeat([len(part.patients) for part in parts])
+        self._numbers = np.concatenate([part.patients for part in parts])
+        self.loads_volumes = first.loads_volumes
+        self.latency_bound = any(source.latency_bound for source in sources.values())
+        if first.fields is not None:
+            self.plane = "+".join(dict.fromkeys(str(one.plane) for one in sources.values()))
+            self.depths, self.shapes = (
+                np.concatenate([getattr(part.source, name)[part.patients] for part in parts])
+                for name in ("depths", "shapes")
+            )
+            self.fields = tuple(
+                field
+                for field in first.fields
+                if all(field in (one.fields or ()) for one in sources.values())
+                and len({field in one.labels for one in sources.values()}) == 1
+            )
+        self.labels = shared_labels(sources, wanted)
+        for field in wanted:
+            check_channels(sources, field)
+        self.one_hot = {name: one for name, one in first.one_hot.items() if name in self.labels}
+        self.mapped = frozenset.intersection(*(one.mapped for one in sources.values()))
+        self.channel_names = {
+            field: names for field in wanted if (names := shared_channel_names(sources, field))
+        }
+        self.ignore_values = {
+            field: value
+            for field in self.labels
+            if (value := shared_ignore_value(list(sources.values()), field)) is not None
+        }
+        self.class_names = {
+            field: shared_class_names(sources, field, self.ignore_values.get(field))
+            for field in self.labels
+        }
+        self._sources = [with_ignore_values(part.source, self.ignore_values) for part in parts]
+        self._names = [part.name for part in parts]
+        self._blank: dict[str, Attribute] = {
+            name: None
+            for part in parts
+            for patient in part.patients[:1].tolist()
+            for name in part.source.attributes(patient)
+        }
+
+    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+        source, number = self._find(patient)
+        return source.open(number, fields or self.fields)
+
+    def label_dtype(self, field: str) -> np.dtype[Any] | None:
+        dtypes = [source.label_dtype(field) for source in self._sources]
+        known = [dtype for dtype in dtypes if dtype is not None]
+        return np.result_type(*set(known)) if len(known) == len(dtypes) else None
+
+    def may_hold(self, field: str, value: int) -> bool:
+        return any(source.may_hold(field, value) for source in self._sources)
+
+    def classes(self, field: str) -> tuple[int, ...]:
+        return tuple(sorted({value for one in self._sources for value in one.classes(field)}))
+
+    def id_parts(self, patient: int) -> tuple[str, ...]:
+        source, number = self._find(patient)
+        name = self._names[self._owners[patient]]
+        return (*([name] if name else []), *source.id_parts(number))
+
+    def digest(self, patient: int) -> int:
+        source, number = self._find(patient)
+        return source.digest(number)
+
+    def attributes(self, patient: int) -> Mapping[str, Attribute]:
+        source, number = self._find(patient)
+        own = source.attributes_with_labelled if "labelled" in self._blank else source.attributes
+        name = self._names[self._owners[patient]]
+        return {**self._blank, **own(number), **({"dataset": name} if name else {})}
+
+    def labelled(self, patient: int) -> bool:
+        source, number = self._find(patient)
+        return bool(self.labels) and source.labelled(number)
+
+    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
+        source, number = self._find(patient)
+        masks = source.annotated(number, field)
+        if masks is None and (field in source.mapped or source.class_names.get(field)):
+            return source.classes(field) or (0,)  # A whole map shows its own site's classes.
+        return masks
+
+    def geometry(self, patient: int) -> Geometry:
+        source, number = self._find(patient)
+        geometry = source.geometry(number)
+        if source.plane == self.plane:
+            return geometry
+        return replace(geometry, planes={str(self.plane): geometry.planes[str(source.plane)]})
+
+    def class_counts(self, patient: int, field: str) -> ClassCounts:
+        source, number = self._find(patient)
+        return source.class_counts(number, field)
+
+    def _find_label_values(self, field: str) -> Iterator[int]:
+        return (value for source in self._sources for value in source.label_values(field))
+
+    def _find(self, patient: int) -> tuple[Source, int]:
+        return self._sources[self._owners[patient]], self._numbers.item(patient)
+
+
+def _ids(parts: Sequence[Part]) -> list[str]:
+    owners: dict[str, Part] = {}
+    for part in parts:
+        prefix = f"{part.name}/" if part.name else ""
+        ids = [prefix + part.source.patients[number] for number in part.patients.tolist()]
+        if twice := [one for one in ids if one in owners]:
+            other = owners[twice[0]]
+            raise UsageError(
+                f"Both {other.title} and {part.title} have the patients "
+                f"{listing(one for one in twice if owners[one] is other)}. Name the datasets, as "
+                "in concat({'a': first, 'b': second}), which makes the ids a/ID and b/ID."
+            )
+        owners |= dict.fromkeys(ids, part)
+    return list(owners)
