@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNEL := asyncslice/read/kernel
+PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint test-newest
+.PHONY: demo test lint lint-c sanitize fuzz aarch64 test-newest test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/asyncslice demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check
@@ -20,24 +22,67 @@ $(VENV)/requirements: requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-$(VENV)/installed: $(VENV)/requirements pyproject.toml setup.py $(wildcard asyncslice/read/kernel/*)
+# The old kernel goes first, or it would hide a failure to build the new one.
+$(VENV)/installed: $(VENV)/requirements pyproject.toml setup.py $(wildcard $(KERNEL)/*)
+	rm -f asyncslice/read/_kernel*.so
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
-# The tests that need no torch, on a newer Python with the newest release of each dependency.
+# The C kernel. docs/contributing.md says what each of these needs.
+
+C_FLAGS := $(shell cat $(KERNEL)/compile_flags.txt) -Werror -I$(KERNEL)
+SANITIZERS := -O1 -g -DEXACT_SCRATCH -fsanitize=address,undefined,float-cast-overflow \
+	-fno-sanitize-recover=all
+WITHOUT_PYTHON := $(filter-out %/module.c,$(wildcard $(KERNEL)/*.c))
+FUZZ_SECONDS ?= 60
+
+lint-c:
+	clang-format --dry-run -Werror $(KERNEL)/*.[ch] tools/*.c
+
+# A copy of the package, so that the usual kernel stays in place. Python itself leaks.
+sanitize: $(VENV)/installed
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r asyncslice build/sanitized
+	gcc $(C_FLAGS) $(SANITIZERS) -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(KERNEL)/*.c -lm \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		-o build/sanitized/asyncslice/read/_kernel.abi3.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=build/sanitized EXPECTED_KERNEL_FOLDER="$(CURDIR)/build/sanitized" \
+		$(BIN)/python -P $(PYTEST) --capture=sys tests/kernel
+
+build/corpus: | $(VENV)/installed
+	$(BIN)/python tools/fuzz_seeds.py $@
+
+fuzz: build/corpus
+	clang $(C_FLAGS) $(SANITIZERS) -fsanitize=fuzzer $(WITHOUT_PYTHON) tools/fuzz_kernel.c \
+		-o build/fuzz_kernel
+	cd build && ./fuzz_kernel -max_total_time=$(FUZZ_SECONDS) -max_len=8192 corpus
+
+# The fuzzer's inputs must give the same results here and on Arm.
+aarch64: build/corpus
+	gcc $(C_FLAGS) -DREPLAY $(WITHOUT_PYTHON) tools/fuzz_kernel.c -lm -o build/replay
+	aarch64-linux-gnu-gcc $(C_FLAGS) -DREPLAY -static $(WITHOUT_PYTHON) tools/fuzz_kernel.c -lm \
+		-o build/replay-aarch64
+	build/replay build/corpus/* > build/replay.txt
+	qemu-aarch64 build/replay-aarch64 build/corpus/* | diff build/replay.txt -
+	cat build/replay.txt
+
+# The tests that need no torch, with the newest release of each dependency on a newer Python, and
+# with the oldest that pyproject.toml allows.
+
 NEWEST_PYTHON ?= python3.13
-NEWEST := .venv-newest
-WITHOUT_TORCH := import tomllib; \
-	needs = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
-	print(*(need for need in needs if not need.startswith("torch")), sep="\n")
+PYTHON_newest = $(NEWEST_PYTHON)
+PYTHON_oldest = $(PYTHON)
+ORACLES_newest := tensorstore ome-zarr-models nifti-zarr
+TESTS ?= tests
 
-test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest -n 2 --dist worksteal
+test-newest test-oldest: test-%: .venv-%/installed $(VENV)/installed
+	.venv-$*/bin/python $(PYTEST) $(TESTS)
 
-$(NEWEST)/installed: pyproject.toml
-	$(NEWEST_PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -c '$(WITHOUT_TORCH)' > $(NEWEST)/requirements.txt
-	$(NEWEST)/bin/pip install --quiet --upgrade -r $(NEWEST)/requirements.txt \
-		obstore tensorstore ome-zarr-models nifti-zarr hypothesis pytest pytest-timeout pytest-xdist
-	$(NEWEST)/bin/pip install --quiet --no-deps --editable .
+.PRECIOUS: .venv-%/installed
+.venv-%/installed: pyproject.toml
+	$(PYTHON_$*) -m venv .venv-$*
+	.venv-$*/bin/python tools/requirements.py $* > .venv-$*/requirements.txt
+	.venv-$*/bin/pip install --quiet --upgrade -r .venv-$*/requirements.txt $(ORACLES_$*) \
+		hypothesis pytest pytest-timeout pytest-xdist setuptools
+	.venv-$*/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@

@@ -18,7 +18,7 @@ from asyncslice.cli import main
 WEED = shutil.which("weed")
 pytestmark = pytest.mark.skipif(
     WEED is None,
-    reason='SeaweedFS is not on PATH; add it with PATH="$(.ci/install-seaweedfs):$PATH"',
+    reason='Add SeaweedFS with PATH="$(.ci/install-program seaweedfs 4.18):$PATH"',
 )
 
 URL = "s3://scans/cohorts/scans.zarr"

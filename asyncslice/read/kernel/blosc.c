@@ -104,7 +104,7 @@ INLINE void unshuffle_loop(uint8_t *out, const Blosc *blosc, size_t first, size_
         interleave(out, blosc->planes, first, count, 8);
     }
 }
-VECTORISED(unshuffle, (uint8_t * out, const Blosc *blosc, size_t first, size_t count),
+VECTORISED(unshuffle, (uint8_t *out, const Blosc *blosc, size_t first, size_t count),
            (out, blosc, first, count))
 
 Status blosc_items(Blosc *blosc, size_t first, size_t count, uint8_t *room, const uint8_t **items) {

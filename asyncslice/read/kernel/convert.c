@@ -118,7 +118,7 @@ VECTORISED(scale, (double *values, size_t count, double slope, double intercept)
     T offset = (T)output->offset, range = (T)output->range;                                        \
     T low = (T)output->low, high = (T)output->high;                                                \
     for (size_t at = 0; at < count; at++) {                                                        \
-        T value = ((load)-offset) / range;                                                         \
+        T value = ((load) - offset) / range;                                                       \
         value = value < low ? low : value;                                                         \
         out[at] = value > high ? high : value;                                                     \
     }

@@ -77,6 +77,12 @@ INLINE void stretch_loop(Image *image, float from, float factor, float to, float
 VECTORISED(stretch, (Image * image, float from, float factor, float to, float low, float high),
            (image, from, factor, to, low, high))
 
+/* A choice made with bits, which the compiler cannot turn into a branch that stops vector code. */
+INLINE float either(bool condition, float yes, float no) {
+    uint32_t mask = -(uint32_t)condition, bits = (load_u32(&yes) & mask) | (load_u32(&no) & ~mask);
+    return load_f32(&bits);
+}
+
 /* Raises each voxel's share of the way from `from` to `from + range` to a power. */
 INLINE void bend_loop(Image *image, float from, float range, float gamma) {
     float *voxels = image->voxels, divisor = copysignf(fmaxf(fabsf(range), TINY), range);
@@ -86,8 +92,8 @@ INLINE void bend_loop(Image *image, float from, float range, float gamma) {
         bits = bits > 0x00800000 ? bits : 0x00800000;
         bits = bits < 0x3F800000 ? bits : 0x3F800000;
         float power = power2(gamma * logarithm2(load_f32(&bits)));
-        float bent = (share > 0 ? power : 0) * range + from;
-        voxels[at] = fabsf(voxel) <= FLT_MAX ? bent : voxel;
+        float bent = either(share > 0, power, 0) * range + from;
+        voxels[at] = either(fabsf(voxel) <= FLT_MAX, bent, voxel);
     }
 }
 VECTORISED(bend, (Image * image, float from, float range, float gamma), (image, from, range, gamma))

@@ -72,11 +72,9 @@ static const uint8_t STRIDES[VECTOR] = {0,  16, 16, 15, 16, 15, 12, 14,
                                         16, 9,  10, 11, 12, 13, 14, 15};
 
 #define PLACES(period)                                                                             \
-    {                                                                                              \
-        0 % period, 1 % period, 2 % period, 3 % period, 4 % period, 5 % period, 6 % period,        \
-            7 % period, 8 % period, 9 % period, 10 % period, 11 % period, 12 % period,             \
-            13 % period, 14 % period, 15 % period                                                  \
-    }
+    {0 % period,  1 % period,  2 % period,  3 % period, 4 % period,  5 % period,                   \
+     6 % period,  7 % period,  8 % period,  9 % period, 10 % period, 11 % period,                  \
+     12 % period, 13 % period, 14 % period, 15 % period}
 static const uint8_t PATTERNS[VECTOR][VECTOR] = {
     {0},       PLACES(1), PLACES(2),  PLACES(3),  PLACES(4),  PLACES(5),  PLACES(6),  PLACES(7),
     PLACES(8), PLACES(9), PLACES(10), PLACES(11), PLACES(12), PLACES(13), PLACES(14), PLACES(15)};

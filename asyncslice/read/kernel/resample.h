@@ -38,12 +38,12 @@ Type box_type(const Output *output, Type stored);
 Status resample(const Plan *plan, const Output *output, const Footprint *footprint, const Box *box,
                 const Converter *converter, const Canvas *canvas);
 
-enum { LINE_BLOCK = 256 };
+enum { LINE_BLOCK = 512 };
 
 /* Points in a box: on each axis `terms[i] + base`, held within 0 and `last`. In a `planar` line
- * all points lie on the slice of `base`. */
+ * all points lie on the slice of `base`. The terms must be followed by SLACK. */
 typedef struct {
-    const uint32_t *terms[3];
+    uint32_t *terms[3];
     uint32_t base[3];
     int32_t last[3];
     int fraction_bits;
@@ -51,9 +51,13 @@ typedef struct {
     bool planar;
 } Line;
 
-/* Up to LINE_BLOCK points: in the box's type, or as float32. */
-void sample_nearest(const Box *box, const Line *line, size_t count, void *out);
-void sample_linear(const Box *box, const Line *line, size_t count, float *out);
+/* Up to LINE_BLOCK points from `first` on: in the box's type, or as float32. */
+void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out);
+void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
+                   float out[LINE_BLOCK]);
+
+/* Narrows the box's whole extent, from 0 to `end`, to where its voxels are not 0. */
+void trim_zeros(const Box *box, int64_t first[3], int64_t end[3]);
 
 /* A displacement that is a cubic B-spline over a few control points. */
 typedef struct {

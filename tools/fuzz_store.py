@@ -1,4 +1,4 @@
-"""Fuzz the shard-index and catalog parsers: `python tools/fuzz.py index|catalog [libFuzzer flags]`.
+"""Fuzz the shard-index and catalog parsers: `python tools/fuzz_store.py index|catalog [flags]`.
 
 It needs `pip install atheris`. Checksums are made right, so that inputs get past them.
 """

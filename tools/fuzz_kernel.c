@@ -1,0 +1,163 @@
+/* A libFuzzer target for the kernel; `make fuzz` runs it. An input describes a stack of one chunk
+ * and one output, and ends in the chunk, which is given a right checksum. Vector and portable code
+ * must agree on it. With -DREPLAY this is a program that prints a digest of the results for the
+ * files named, by which two processors can be compared. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "codecs.h"
+#include "values.h"
+
+/* tools/fuzz_seeds.py writes the same layout. */
+typedef struct {
+    uint8_t codec, type, channels, depth, height, width;
+    uint8_t out_type, flags, shape[3], points, steps[2][4];
+    int16_t matrix[3][4];
+    int8_t slope, intercept, offset, pad;
+} Choices;
+
+static uint32_t digest;
+
+static bool refuse(void *context, const uint8_t *frame, size_t size, uint8_t *out, size_t count) {
+    (void)context, (void)frame, (void)size, (void)out, (void)count;
+    return false;
+}
+
+static Output make_output(const Choices *choices) {
+    static const int32_t POINTS[] = {0, 0, 1, 4, 7};
+    int32_t points = POINTS[choices->points % 5];
+    Output output = {
+        .slope = 1 + choices->slope / 8.0,
+        .intercept = choices->intercept / 2.0,
+        .offset = choices->offset,
+        .range = 100,
+        .low = 0,
+        .high = 1,
+        .pad = choices->pad,
+        .channel = choices->channels / 4 % 3,
+        .type = choices->out_type % TYPE_COUNT,
+        .flags = choices->flags,
+        .class_count = 3,
+        .step_count = 2,
+        .points = {points, points, points},
+    };
+    for (int axis = 0; axis < 3; axis++) {
+        output.shape[axis] = 1 + choices->shape[axis] % (axis ? 64 : 4);
+        for (int along = 0; along < 4; along++)
+            output.matrix[axis][along] = choices->matrix[axis][along] / 64.0;
+    }
+    output.plane_stride = output.shape[ROW] * output.shape[COLUMN];
+    return output;
+}
+
+/* Processors differ in the sign and payload of the NaN that they make. */
+static void add_to_digest(const Output *output, const Target *target, Status status) {
+    size_t size = type_size(output->type);
+    digest = digest * 31 + status;
+    for (size_t at = 0; status == OK && at < target->size; at += size) {
+        double value;
+        cast(&value, F64, target->data + at, output->type, 1);
+        digest = digest * 31 + (isnan(value) ? 0 : crc32c(target->data + at, size));
+    }
+}
+
+static void read_chunk(const Choices *choices, const uint8_t *frame, size_t size) {
+    uint8_t *chunk = malloc(size + 4);
+    uint32_t checksum = crc32c(frame, size);
+    memcpy(chunk, frame, size);
+    memcpy(chunk + size, &checksum, 4);
+    ChunkEntry entry = {0, size + 4, checksum}, entries[] = {entry, entry, entry};
+    Stack stack = {
+        .header = {RAW + choices->codec % 3,
+                   choices->type % TYPE_COUNT,
+                   1 + choices->channels % 4,
+                   {1 + choices->depth % 3, 1 + choices->height, 1 + choices->width}},
+        .chunks = (uint8_t *)entries,
+        .descriptor = -1,
+        .data = chunk,
+        .size = size + 4,
+    };
+    Step steps[2];
+    for (int at = 0; at < 2; at++) {
+        const uint8_t *step = choices->steps[at];
+        steps[at] =
+            (Step){step[0] % STEP_COUNT, step[0], {step[1] / 64.f, step[2] / 64.f, step[3] / 64.f}};
+    }
+    float points[3 * 7 * 7 * 7];
+    for (size_t at = 0; at < sizeof points / sizeof *points; at++)
+        points[at] =
+            at < 64 && choices->points & 128 ? 0 : (int8_t)(at * at * choices->points) / 16.f;
+    ClassEntry classes[] = {{1, 2}, {5, choices->pad}, {200, 1}};
+    Output output = make_output(choices);
+    size_t count = output.shape[SLICE] * output.plane_stride, item_size = type_size(output.type);
+    Target target = {calloc(count, item_size), count * item_size};
+    Plan plan = {&stack,
+                 &output,
+                 steps,
+                 classes,
+                 points,
+                 &target,
+                 1,
+                 1,
+                 2,
+                 3,
+                 sizeof points / sizeof *points,
+                 1,
+                 NULL,
+                 choices->flags & 128,
+                 refuse,
+                 NULL};
+    add_to_digest(&output, &target, execute(&plan).status);
+    free(target.data);
+    free(chunk);
+}
+
+static void round_trip(const Choices *choices, const uint8_t *voxels, size_t size) {
+    size_t item_size = 1 + choices->type / 2 % 2, width = 1 + choices->width;
+    size_t rows = size / (item_size * width), frame_size;
+    if (!rows)
+        return;
+    uint8_t *frame = calloc(delta_bound(item_size, width, rows), 1), *out = malloc(size + SLACK);
+    Delta delta;
+    if (delta_encode(voxels, item_size, width, rows, frame, &frame_size) ||
+        delta_open(&delta, frame, frame_size, item_size, width, rows) ||
+        delta_rows(&delta, 0, rows, out) || memcmp(out, voxels, rows * width * item_size))
+        abort();
+    digest = digest * 31 + crc32c(frame, frame_size);
+    free(frame);
+    free(out);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    Choices choices;
+    if (size < sizeof choices)
+        return 0;
+    memcpy(&choices, data, sizeof choices);
+    uint32_t before = digest, results[2];
+    for (int vector = 0; vector < 2; vector++) {
+        select_instructions(vector);
+        digest = before;
+        read_chunk(&choices, data + sizeof choices, size - sizeof choices);
+        round_trip(&choices, data + sizeof choices, size - sizeof choices);
+        results[vector] = digest;
+    }
+    if (results[0] != results[1])
+        abort();
+    return 0;
+}
+
+#ifdef REPLAY
+int main(int count, char **names) {
+    static uint8_t data[1 << 20];
+    for (int at = 1; at < count; at++) {
+        FILE *file = fopen(names[at], "rb");
+        if (!file)
+            return 1;
+        LLVMFuzzerTestOneInput(data, fread(data, 1, sizeof data, file));
+        fclose(file);
+    }
+    printf("%d inputs, digest %08x\n", count - 1, digest);
+    return 0;
+}
+#endif

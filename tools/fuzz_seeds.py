@@ -1,0 +1,33 @@
+"""Write sound inputs for fuzz_kernel.c to start from: `python tools/fuzz_seeds.py FOLDER`."""
+
+import itertools
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from asyncslice.read.plan import TYPES, Codec
+from asyncslice.store.codec import chunk_codec, encode_chunk
+
+CHOICES = struct.Struct("<20B12h4b")
+MATRICES = [np.eye(3, 4), [[1, 0.1, 0, 0], [0, 0.8, 0.6, -3], [0, -0.6, 0.8, 9]]]
+
+
+def write_seeds(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    cases = itertools.product(TYPES, ("none", "lz4", "delta"), MATRICES)
+    for number, (dtype, compression, matrix) in enumerate(cases):
+        height, width = (34, 19) if compression != "none" else (5, 9)
+        pixels = (rng.integers(3, size=(1, height, width)).cumsum(axis=1) // 3).astype(dtype)
+        stack = chunk_codec(compression, dtype) - Codec.RAW, TYPES.index(dtype), 0, 2
+        output = rng.integers(len(TYPES)), rng.integers(4), 1, height, width, rng.integers(5)
+        steps = rng.integers(7), 40, 50, 60, 0, 0, 0, 0
+        entries = (np.array(matrix) * 64).astype(int).ravel()
+        choices = CHOICES.pack(*stack, height - 1, width - 1, *output, *steps, *entries, 0, 0, 0, 0)
+        (folder / f"seed{number}").write_bytes(choices + encode_chunk(pixels, compression))
+
+
+if __name__ == "__main__":
+    write_seeds(Path(sys.argv[1]))

@@ -1,0 +1,13 @@
+"""Print the dependencies but torch: `python tools/requirements.py newest|oldest`."""
+
+import sys
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+extras = [
+    need for name in ("dicom", "itk", "remote") for need in project["optional-dependencies"][name]
+]
+for need in [*project["dependencies"], *extras]:
+    if not need.startswith("torch"):
+        print(need.replace(">=", "==") if sys.argv[1] == "oldest" else need)
