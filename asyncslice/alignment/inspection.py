@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -65,12 +64,12 @@ def inspect_case(case: Case, options: ReadOptions) -> CaseInfo:
         fields[name] = describe_field(source, files, grid.geometry, case.frame, options)
         for file in files:
             warnings = _file_warnings(file, grid.image, source.is_label) | warnings
-    used = {Path(file) for source in case.fields.values() for file in source.files}
-    for path in set(grid.image.attached) - used:
-        warnings["attached"] = (
-            f"The label map {path} is left out. To read it, list it beside its image in a CSV "
-            "manifest."
-        )
+            for path in file.scan.attached:
+                if all(str(path) not in one.files for one in case.fields.values()):
+                    warnings["attached"] = (
+                        f"The label map {path} is left out. To read it, give it a pattern or a "
+                        "manifest column of its own."
+                    )
     return CaseInfo(grid.geometry, fields, warnings)
 
 

@@ -15,6 +15,7 @@ from asyncslice.formats.scan import (
     LPS_TO_RAS,
     Scan,
     count_channels,
+    detached_file,
     invalid_header,
     make_affine,
     spatial_shape,
@@ -127,12 +128,7 @@ def _data_path(path: Path, fields: dict[str, str]) -> Path:
     name = fields[_LAST_FIELD]
     if name != "LOCAL" and "LOCAL".startswith(name):
         raise cut_in_header(path)
-    if name.startswith("LIST") or "%" in name:
-        raise ConversionError(
-            f"{path} spreads its voxels over several data files, which is not supported. Save it "
-            "as one .mha file."
-        )
-    return path if name.upper() == "LOCAL" else path.parent / name
+    return path if name.upper() == "LOCAL" else detached_file(path, name)
 
 
 def _cause(error: Exception) -> str:

@@ -21,6 +21,7 @@ from asyncslice.formats.scan import (
     Segment,
     complex_data,
     count_channels,
+    detached_file,
     invalid_header,
     make_affine,
     spatial_shape,
@@ -103,17 +104,13 @@ def _read_header(path: Path) -> tuple[Header, int]:
         while (line := file.readline(HEADER_LIMIT)).strip():
             # Given bytes, pynrrd would drop the letters of a segment's name that are not ASCII.
             lines.append(os.fsdecode(line))
+            if re.match(rb"data ?file: *LIST\b", line):
+                break  # The lines that follow are file names.
             if file.tell() > HEADER_LIMIT:
                 raise long_header(path)
         end = file.tell()
-    detached = [text for text in lines if re.match(r"data ?file:", text)]
-    if not (line or detached):
+    if not (line or any(re.match(r"data ?file:", text) for text in lines)):
         raise cut_in_header(path)
-    if any(re.search(r": *LIST\b|%\d*d.* \d+ \d+", text) for text in detached):
-        raise ConversionError(
-            f"{path} spreads its voxels over several data files, which is not supported. Save it "
-            "as one .nrrd file."
-        )
     try:
         header = nrrd.read_header(lines)
     except _ERRORS as error:
@@ -188,7 +185,7 @@ def _grid(path: Path, header: Header, count: int) -> tuple[list[int], Array]:
 
 def _voxel_type(header: Header) -> np.dtype[Any]:
     """pynrrd knows the forty names of types, and tells only by reading voxels: so read none."""
-    fields = {key: header[key] for key in ("type", "endian") if key in header}
+    fields: Header = {key: header[key] for key in ("type", "endian") if key in header}
     if header["encoding"].lower() in _TEXT:
         fields["endian"] = sys.byteorder
     empty: Header = {**fields, "dimension": 1, "sizes": np.zeros(1, int), "encoding": "raw"}
@@ -196,7 +193,7 @@ def _voxel_type(header: Header) -> np.dtype[Any]:
 
 
 def _data_path(path: Path, header: Header) -> Path:
-    return path.parent / str(header.get("data file", path.name))
+    return detached_file(path, header["data file"]) if "data file" in header else path
 
 
 def _skip(path: Path, header: Header, start: int, size: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What every format's reader returns."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -205,6 +206,18 @@ def count_channels(path: Path, sizes: Sequence[int]) -> int:
             "become channels. Save one file per time point."
         )
     return math.prod(sizes)
+
+
+def detached_file(path: Path, name: str) -> Path:
+    """The data file that a header of text names, which NRRD and MetaImage do alike."""
+    if re.match(r"LIST\b|.*%\d*d.* \d+ \d+", name):
+        raise ConversionError(
+            f"{path} spreads its voxels over several data files, which is not supported. Save it "
+            "as one file."
+        )
+    if "\0" in name:
+        raise invalid_header(path, f"the data file {name!r}")
+    return path.parent / name
 
 
 def complex_data(path: Path) -> ConversionError:

@@ -134,6 +134,25 @@ def test_a_mask_of_an_absent_series_is_left_out_with_a_warning(tmp_path):
     read = Read(tmp_path)
     assert read.cohort.fields == ["image"]
     assert "as masks that were not chosen: p1/rs" in read.warnings[0]
+    assert read.warnings[0].endswith("--series label=RTSTRUCT.")
+    np.testing.assert_array_equal(Read(tmp_path, series="label=RTSTRUCT").values("label"), MASK)
+
+
+def test_a_mask_of_another_series_is_taken_as_the_warning_says(tmp_path):
+    write_series(tmp_path / "p1/ct")
+    save(make_seg(write_series(tmp_path / "p1/mr", Modality="MR"), {"GTV": MASK}), tmp_path / "seg")
+    assert Read(tmp_path, series="CT").warnings[0].endswith("--series label=SEG@MR.")
+    read = Read(tmp_path, series=["CT", "label=SEG@MR"])
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    assert read.warnings == []
+
+
+def test_a_mask_among_the_slices_that_a_pattern_passes_over_is_named(tmp_path):
+    save(make_rtstruct(write_series(tmp_path / "p1"), {"GTV": GTV}), tmp_path / "p1/rs.dcm")
+    assert "p1/rs.dcm is left out" in Read(tmp_path, field="image={patient}").warnings[-1]
+    read = Read(tmp_path, field=["image={patient}", "label={patient}/rs.dcm"])
+    np.testing.assert_array_equal(read.values("label"), MASK)
+    assert read.warnings == []
 
 
 @pytest.mark.parametrize(

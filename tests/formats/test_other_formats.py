@@ -356,6 +356,7 @@ MHA = b"NDims=3\nDimSize=%d %d 9000\nElementType=MET_SHORT\nCompressedData=%s\nE
         ("a.mha", MHA % (900, 900, b"True", b"LOCAL"), "header claims 14,580,000,000"),
         ("a.mhd", MHA % (1, 1, b"False", b"s%03d.raw 1 9 1"), "several data files"),
         ("a.mhd", MHA % (1, 1, b"False", b"gone.raw"), r"gone\.raw does not exist"),
+        ("a.mhd", MHA % (1, 1, b"False", b"a\0.raw"), "invalid header .the data file"),
         ("a.mgh", b"\0\0\0\1" * 5 + b"\0\0\0\x63" + bytes(300), "invalid header"),
         *(
             (f"a{ending}", b"version https://git-lfs", "Git LFS pointer")

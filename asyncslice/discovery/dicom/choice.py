@@ -80,6 +80,7 @@ class _Chooser:
             self.pairing.expect(selector.field, "an image series")
         self._uses: dict[Series, list[str]] = defaultdict(list)
         self._owners: dict[Series, str] = {}
+        self._drawn_on: dict[Series, Series] = {}
         self._failed: set[Series] = set()
 
     def visits(self, person: Patient) -> list[Patient]:
@@ -94,6 +95,7 @@ class _Chooser:
     def choose(self, name: str, patient: Patient) -> None:
         """Give a patient its fields, or a failure."""
         self._owners |= dict.fromkeys(patient.series, name)
+        self._drawn_on |= patient.drawn_on
         try:
             images = [self._image(selector, patient) for selector in self._images]
             scans = {series: series.scan() for series in images}
@@ -196,7 +198,9 @@ class _Chooser:
             elif "unplaced" in kinds:
                 pairing.warnings.append(text)
             elif kinds & {*ANNOTATIONS} and self._labels == [_ONLY_LABEL]:
-                example = Selector("label", group[0].first.modality, "*")
+                image = self._drawn_on.get(group[0])
+                drawn_on = "" if image is None else image.first.modality
+                example = Selector("label", group[0].first.modality, drawn_on)
                 pairing.warnings.append(f"{text} To take such a mask, pass {example}.")
             else:
                 pairing.notes.append(text)

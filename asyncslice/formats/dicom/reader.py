@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def inspect(path: Path) -> Scan:
             f"{path} holds {len(chosen)} series: {listing(map(str, chosen))}. Put each into a "
             "folder of its own, or convert the DICOM files alone and choose with --series."
         )
-    return chosen[0].scan(path)
+    masks = (one.path for one in found if one.kind in ANNOTATIONS and one not in chosen)
+    return replace(chosen[0].scan(path), attached=tuple(masks))
 
 
 def data_files(path: Path) -> list[Path]:
