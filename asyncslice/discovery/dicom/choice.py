@@ -18,8 +18,8 @@ _ONLY_IMAGE = Selector("image", "")
 _ONLY_LABEL = Selector("label", "")
 _NO_LABEL = Selector("label", "none")
 _IDS_NOTE = (
-    "Patient ids are the names of the source's folders, or a hash where patients share a folder. "
-    "No DICOM tag that identifies a person is stored."
+    "Patient ids are the names of the source's folders or files, or a hash where patients share a "
+    "folder. No DICOM tag that identifies a person is stored."
 )
 _LISTED_SERIES = 12
 
