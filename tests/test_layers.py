@@ -22,8 +22,10 @@ MAY_IMPORT = {
     "compat": set(),
     "engine": BASE | {"compat", "dataset", "order"},
     "writer": BASE | SCANS | {"read", "store", "sources", "dataset", "order"},
-    "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine"},
-    "cli": BASE | SCANS | {"read", "store", "conversion", "sources", "drawing", "dataset", "loader"},
+    "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine", "compat"},
+    "cli": BASE
+    | SCANS
+    | {"read", "store", "conversion", "sources", "drawing", "dataset", "loader"},
 }
 
 

@@ -1,12 +1,8 @@
 """Starting and disowning processes of multiprocessing and loky."""
 
 import multiprocessing.process
-import os
 import signal
-from contextlib import suppress
 from typing import Any
-
-_TRACKER_NICENESS = 10
 
 
 def start_deaf_to_interrupts(child: Any) -> None:
@@ -17,20 +13,12 @@ def start_deaf_to_interrupts(child: Any) -> None:
         from loky.backend import resource_tracker as loky_tracker
 
         # Starting these unblocks the signal again, so they come first.
-        _start_tracker(resource_tracker._resource_tracker)
+        if child._start_method is not None:
+            resource_tracker.ensure_running()
         if child._start_method == "loky":
-            _start_tracker(loky_tracker._resource_tracker)
+            loky_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     child.start()
-
-
-def _start_tracker(tracker: Any) -> None:
-    """A tracker is a whole interpreter, with nothing to do yet. The workers' start goes first."""
-    before = tracker._pid
-    tracker.ensure_running()
-    if tracker._pid and tracker._pid != before:
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, tracker._pid, _TRACKER_NICENESS)
 
 
 def disown_children(name: str) -> None:

@@ -99,7 +99,7 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
             name=f"{process.WORKER_NAME}-{number}",
             daemon=True,
         )
-        # Only loky honours this.
+        # multiprocessing's own start methods ignore this.
         self._process.env = {name: os.environ.get(name, "1") for name in process.THREAD_LIMITS}
         with their_line, their_lifeline:
             try:

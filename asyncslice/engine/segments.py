@@ -63,7 +63,7 @@ class OwnedSegment(Segment):
 
     def __init__(self, slot: int = -1) -> None:
         self._descriptor: int | None = None
-        if _memfd_is_usable():
+        if memfd_is_usable():
             # It ignores the size of /dev/shm, and cannot outlive a crash.
             self._descriptor = os.memfd_create("asyncslice")
             path = f"{Path('/proc/self').resolve()}/fd/{self._descriptor}"
@@ -82,7 +82,7 @@ class OwnedSegment(Segment):
                     SharedMemory(_block_name(self.name, 1 << bits)).unlink()
 
 
-def _memfd_is_usable() -> bool:
+def memfd_is_usable() -> bool:
     # Workers open a memfd through /proc, which is closed to them after a change of user.
     try:
         return hasattr(os, "memfd_create") and Path("/proc/self/fd").stat().st_uid == os.geteuid()

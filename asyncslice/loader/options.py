@@ -8,6 +8,7 @@ import loky.backend
 
 from asyncslice.checks import listing, whole_number
 from asyncslice.dataset.dataset import SliceDataset
+from asyncslice.engine.segments import memfd_is_usable
 from asyncslice.errors import UsageError
 from asyncslice.loader.user_sampler import UserSampler
 from asyncslice.sampling.base import EpochSampler, SeededSampler
@@ -74,7 +75,11 @@ def _same_slices(one: SliceDataset, other: SliceDataset) -> bool:
 
 
 def find_context(context: Any, num_workers: int | str) -> Any:
-    """What starts the workers: by default loky, whose interpreters need no `__main__` guard."""
+    """What starts the workers: by default fresh interpreters that need no `__main__` guard."""
+    if context is None and memfd_is_usable():
+        from asyncslice.compat.lean_spawn import LeanContext  # It needs POSIX.
+
+        return LeanContext
     if context is None:
         return loky.backend.get_context("loky")
     if num_workers == 0:

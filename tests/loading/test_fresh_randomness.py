@@ -105,7 +105,7 @@ def test_worker_info_follows_the_epoch_and_answers_in_collate_fn(dataset, persis
     assert not shared  # /dev/shm may be tiny.
 
 
-@pytest.mark.parametrize("context", ["spawn", "loky"])
+@pytest.mark.parametrize("context", ["spawn", None])
 def test_workers_give_numerical_libraries_one_thread(dataset, monkeypatch, context):
     def threads(_):
         from threadpoolctl import threadpool_info

@@ -194,7 +194,7 @@ def test_a_users_sampler_is_not_split_again_and_hears_set_epoch(dataset):
         assert sampler.epoch == 4
 
 
-@pytest.mark.parametrize("context", ["spawn", "forkserver", "fork"])
+@pytest.mark.parametrize("context", ["spawn", "forkserver", "fork", "loky"])
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 def test_other_start_methods(dataset, context):
     with AsyncSliceLoader(dataset, 4, num_workers=2, multiprocessing_context=context) as loader:

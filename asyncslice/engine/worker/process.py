@@ -121,7 +121,7 @@ def _leave_interrupts_to_parent() -> None:
 
 
 def _limit_threads() -> None:
-    """With other start methods than loky, NumPy is loaded before the environment can be set."""
+    """With multiprocessing's start methods, NumPy is loaded before the environment can be set."""
     unset = [name for name in THREAD_LIMITS if name not in os.environ]
     os.environ.update(dict.fromkeys(unset, "1"))
     if unset:
