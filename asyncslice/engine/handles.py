@@ -142,6 +142,7 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
         deadline = time.monotonic() + _EXIT_SECONDS
         while self._process.exitcode is None and time.monotonic() < deadline:
             self._process.join(0.01)
+        self._process.join(0)  # Only this takes it off multiprocessing's list.
         self._release()
 
     def connection_made(self, transport: Any) -> None:
