@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from asyncslice.loader.loader import AsyncSliceLoader
     from asyncslice.sampling.batches import PatientBatchSampler, ShapeBatchSampler
     from asyncslice.sampling.foreground import ForegroundSampler
+    from asyncslice.sampling.mix import MixSampler
     from asyncslice.writer.writer import VolumeWriter
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "AsyncSliceWarning",
     "ConversionError",
     "ForegroundSampler",
+    "MixSampler",
     "PatientBatchSampler",
     "ShapeBatchSampler",
     "SliceDataset",
@@ -46,6 +48,7 @@ __all__ = [
 _MODULES = {
     "AsyncSliceLoader": "loader.loader",
     "ForegroundSampler": "sampling.foreground",
+    "MixSampler": "sampling.mix",
     "PatientBatchSampler": "sampling.batches",
     "ShapeBatchSampler": "sampling.batches",
     "SliceDataset": "dataset.dataset",
