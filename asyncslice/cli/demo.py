@@ -1,5 +1,6 @@
 """`asyncslice demo`."""
 
+import shlex
 import tempfile
 import time
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ import typer
 
 from asyncslice.cli.convert import print_summary
 from asyncslice.cli.synthetic import write_cohort
+from asyncslice.cli.terminal import echo
 from asyncslice.conversion import convert
 from asyncslice.errors import AsyncSliceError
 
@@ -29,15 +31,17 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Make up a small cohort, convert it and load it."""
+    """Make up a small cohort, convert it, and load it plain and augmented."""
     with nullcontext(str(folder)) if folder else tempfile.TemporaryDirectory() as place:
         scans, store = Path(place, "scans"), Path(place, "scans.zarr")
         _write_scans(scans)
-        typer.echo(f"Wrote synthetic CT scans and their labels to {scans}.")
+        echo(f"Wrote synthetic CT scans and their labels to {scans}.")
         print_summary(convert(scans, store, progress=True))
         _load(store)
+        _load_augmented(store)
     if folder:
-        typer.echo(f"Next, try: asyncslice info {store}, or asyncslice preview {store}")
+        quoted = shlex.quote(str(store))
+        echo(f"Next, try: asyncslice info {quoted}, or asyncslice preview {quoted}")
 
 
 def _write_scans(scans: Path) -> None:
@@ -60,11 +64,29 @@ def _load(store: Path) -> None:
     with AsyncSliceLoader(store, batch_size=16, shuffle=True) as loader:
         batch = next(iter(loader))  # This starts the workers, so that the rates leave that out.
         for name in ("image", "label"):
-            typer.echo(f'batch["{name}"]: {tuple(batch[name].shape)} {batch[name].dtype}')
-        started = time.perf_counter()
-        slices = sum(len(batch["slice"]) for _ in range(_EPOCHS) for batch in loader)
-        _print_rate("for", slices, started)
+            echo(f'batch["{name}"]: {tuple(batch[name].shape)} {batch[name].dtype}')
+        _time(loader, "for")
         asyncio.run(_load_asynchronously(loader))
+
+
+def _load_augmented(store: Path) -> None:
+    from asyncslice import AsyncSliceLoader, SliceDataset, augment
+
+    dataset = SliceDataset(store, normalize=(-160, 240))
+    slices = dataset.with_options(spacing=(2.5, 2.5), size=(128, 128))
+    patches = dataset.with_options(spacing=(4, 4, 4), size=(32, 64, 64))
+    patches = patches.select(range(0, len(patches), 10))  # A patch has the voxels of 8 slices.
+    echo("Resampled, cropped and augmented as in nnU-Net, inside the read:")
+    for noun, samples, batch_size in (("slices", slices, 16), ("patches", patches, 2)):
+        with AsyncSliceLoader(samples.augment(*augment.nnunet()), batch_size, True) as loader:
+            shape = tuple(next(iter(loader))["image"].shape)
+            _time(loader, f"{len(shape) - 2}D", noun, f" in batches of {shape}")
+
+
+def _time(loader: "AsyncSliceLoader", title: str, noun: str = "slices", note: str = "") -> None:
+    started = time.perf_counter()
+    count = sum(len(batch["slice"]) for _ in range(_EPOCHS) for batch in loader)
+    _print_rate(title, count, started, noun, note)
 
 
 async def _load_asynchronously(loader: "AsyncSliceLoader") -> None:
@@ -75,6 +97,8 @@ async def _load_asynchronously(loader: "AsyncSliceLoader") -> None:
     _print_rate("async for", slices, started)
 
 
-def _print_rate(loop: str, slices: int, started: float) -> None:
-    rate = slices / (time.perf_counter() - started)
-    typer.echo(f"{loop + ':':10} {slices:,} slices in {_EPOCHS} epochs, {rate:,.0f} slices/s")
+def _print_rate(
+    title: str, count: int, started: float, noun: str = "slices", note: str = ""
+) -> None:
+    rate = count / (time.perf_counter() - started)
+    echo(f"{title + ':':10} {count:,} {noun} in {_EPOCHS} epochs, {rate:,.0f} {noun}/s{note}")

@@ -1,29 +1,44 @@
 """The scripts under docs/examples, run as a user runs them."""
 
 import re
+import runpy
 import subprocess
 import sys
+from functools import partial
 
 import nibabel as nib
 import numpy as np
 import pytest
 from support import DEPTHS, ROOT
 
+EXAMPLES = ROOT / "docs" / "examples"
+
 
 def run_example(name, *arguments, timeout):
-    command = [sys.executable, "-W", "error", ROOT / "docs" / "examples" / name, *arguments]
+    command = [sys.executable, "-W", "error", EXAMPLES / name, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 
-@pytest.mark.timeout(660)
-def test_the_unet_learns_to_segment_patients_that_it_never_saw(tmp_path):
-    pytest.importorskip("torch")
-    output = run_example("train_unet.py", tmp_path, timeout=600)
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("name", "split", "spacings"), [("train_unet.py", (9, 3), 3), ("train_unet_3d.py", (6, 2), 1)]
+)
+def test_the_unet_learns_to_segment_patients_that_it_never_saw(
+    tmp_path, monkeypatch, capsys, request, name, split, spacings
+):
+    # In this process, since importing torch takes as long as the training.
+    torch = pytest.importorskip("torch")
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name, str(tmp_path), "--epochs", "3"])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    output = capsys.readouterr().out
     files = sorted((tmp_path / "predictions").iterdir())
     trained_on = re.search(r"Training on: (.*)", output)[1].split(", ")
-    assert (len(trained_on), len(files)) == (9, 3)
+    assert (len(trained_on), len(files)) == split
+    assert len({nib.load(path).header.get_zooms() for path in files}) == spacings
     assert not {f"{patient}.nii.gz" for patient in trained_on} & {path.name for path in files}
 
     confusions = []
