@@ -11,6 +11,7 @@ from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 
 CLASS_NAMES = {1: "liver", 2: "kidney", 3: "spleen"}
+_SIDED_NAMES = ("liver", "kidney_left", "spleen", "kidney_right")
 # Class, centre and radii in a body that spans -1 to 1 along R, A and S, and the mean in HU. The
 # organs' values overlap, and the bowel loops (class 0) mimic them, so no threshold finds an organ:
 # it takes place, size and shape.
@@ -18,7 +19,7 @@ _STRUCTURES = [
     (0, (-0.10, 0.40, -0.30), (0.11, 0.09, 0.45), 110),
     (0, (-0.36, 0.30, -0.20), (0.09, 0.10, 0.45), 165),
     (1, (0.36, 0.14, 0.15), (0.34, 0.34, 0.60), 110),
-    (2, (0.34, -0.36, -0.25), (0.14, 0.15, 0.45), 175),
+    (4, (0.34, -0.36, -0.25), (0.14, 0.15, 0.45), 175),
     (2, (-0.30, -0.36, -0.25), (0.14, 0.15, 0.45), 175),
     (3, (-0.55, -0.06, 0.25), (0.16, 0.23, 0.45), 125),
     (0, (0.00, -0.42, 0.00), (0.11, 0.11, 9.00), 550),
@@ -35,7 +36,7 @@ def write_cohort(
     seed: int = 0,
     *,
     mixed_spacing: bool = False,
-    values: tuple[int, int, int] = (1, 2, 3),
+    values: tuple[int, ...] = (1, 2, 3),
     names: bool = False,
 ) -> Path:
     """Write int16 scans to `images/` and uint8 label maps to `labels/`, and return the folder.
@@ -48,11 +49,12 @@ def write_cohort(
             fixed, so this sets the spacing.
         mixed_spacing: Give each scan a voxel size of its own, with up to 1.4 times more or fewer
             voxels along each axis.
-        values: What the label maps call the liver, kidney and spleen.
+        values: What the label maps call the liver, kidneys and spleen. A fourth value gives the
+            right kidney a class of its own.
         names: Also write the classes' names, to dataset.json.
     """
-    if len(values) != len(CLASS_NAMES) or not all(0 <= value <= 255 for value in values):
-        raise UsageError(f"values must be three labels from 0 to 255, not {values!r}.")
+    if len(values) not in (3, 4) or not all(0 <= value <= 255 for value in values):
+        raise UsageError(f"values must be three or four labels from 0 to 255, not {values!r}.")
     folder = Path(folder)
     for number in range(patients):
         rng = np.random.default_rng([seed, number])
@@ -60,14 +62,15 @@ def write_cohort(
         x, y, z = np.rint(np.multiply(shape, factors)).astype(int).tolist()
         depth = int(rng.integers(-(-3 * z // 4), z, endpoint=True))
         image, label = _make_scan((x, y, depth), rng)
-        volumes = image, np.array([0, *values], np.uint8)[label]
+        volumes = image, np.array([0, *values, values[1]], np.uint8)[label]
         affine = np.diag([*np.divide(_FIELD_OF_VIEW, (x, y, z)), 1])
         for name, voxels in zip(("images", "labels"), volumes, strict=True):
             (folder / name).mkdir(parents=True, exist_ok=True)
             scan = Nifti1Image(voxels, affine)  # type: ignore[no-untyped-call]
             scan.to_filename(folder / name / f"patient_{number:03}.nii.gz")
     if names:
-        labels = {"background": 0, **dict(zip(CLASS_NAMES.values(), values, strict=True))}
+        organs = _SIDED_NAMES if len(values) == 4 else CLASS_NAMES.values()
+        labels = {"background": 0, **dict(zip(organs, values, strict=True))}
         (folder / "dataset.json").write_text(json.dumps({"labels": labels}))
     return folder
 

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ import numpy as np
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.sources.base import Source
+from asyncslice.store.naming import file_stems
 from asyncslice.writer.files import file_names, is_prediction, save_volume
 from asyncslice.writer.rows import Row, split_rows
 from asyncslice.writer.volume import FileVolume, PartialVolume
@@ -69,7 +72,7 @@ class VolumeWriter:
         self._windows = Windows(dataset)
         self._numbers = self._windows.numbers
         # Named among all of the source's patients, so that every shard agrees on the names.
-        self._names = file_names(dataset.source.patients)
+        self._names = _relative_paths(dataset.source)
         self._unfinished: dict[str, PartialVolume] = {}
         self._written: dict[str, Path] = {}
         self._kind: str | None = None
@@ -220,7 +223,8 @@ class VolumeWriter:
             del self._unfinished[patient]
             with suppress(OSError):  # What an earlier run left of this patient is now obsolete.
                 self._incomplete_path(patient).unlink()
-                (self.folder / _INCOMPLETE).rmdir()
+                for parent in self._names[patient].parents:
+                    (self.folder / _INCOMPLETE / parent).rmdir()
         return [self._written[patient] for patient in complete]
 
     def _incomplete_path(self, patient: str) -> Path:
@@ -245,6 +249,20 @@ class VolumeWriter:
             'ranks, use dataset.shard(n, i, by="patient") and a loader with world_size=1.'
         )
         return "\n".join(lines)
+
+
+def _relative_paths(source: Source) -> dict[str, Path]:
+    """Each patient's file, in a folder for its site if the source is a named concat."""
+    sites: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for number, patient in enumerate(source.patients):
+        *site, own = source.id_parts(number)
+        sites[tuple(site)][own] = patient
+    folders = file_stems({name for site in sites for name in site})
+    return {
+        patients[own]: Path(*(folders[name] for name in site), file)
+        for site, patients in sites.items()
+        for own, file in file_names(list(patients)).items()
+    }
 
 
 def _save(path: Path, volume: PartialVolume) -> None:

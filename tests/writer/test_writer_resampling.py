@@ -8,7 +8,15 @@ import pytest
 from nibabel.eulerangles import euler2mat
 from support import save_scan
 
-from asyncslice import AsyncSliceLoader, SliceDataset, UsageError, VolumeWriter, augment, convert
+from asyncslice import (
+    AsyncSliceLoader,
+    SliceDataset,
+    UsageError,
+    VolumeWriter,
+    augment,
+    concat,
+    convert,
+)
 
 PLANES = ["axial", "coronal", "sagittal", "native"]
 ORDERS = {
@@ -171,6 +179,18 @@ def test_masked_logits_never_win(root, tmp_path):
     dataset = open_dataset(root, spacing=(2, 2, 2), size=(4, 4, 4)).tiles()
     for path in predict(dataset, tmp_path, masked, argmax=True).values():
         assert (voxels(path) == 2).all()
+
+
+def test_each_site_of_a_concat_gets_a_folder(root, tmp_path):
+    sites = {"a": open_dataset(root), "..": open_dataset(root, plane="coronal")}
+    dataset = concat(sites).with_options(spacing=(0.7, 0.7, 0.7), size=(12, 12, 12)).tiles(0.2)
+    with pytest.raises(UsageError, match="missing"), VolumeWriter(dataset, tmp_path) as writer:
+        writer.write(dataset[0], dataset[0]["label"])
+    written = predict(dataset, tmp_path, lambda batch: batch["label"])
+    assert written["a/plain"] == tmp_path / "a" / "plain.nii.gz"
+    assert set(tmp_path.glob("*/*")) == set(written.values()) and len(written) == 6
+    for path in written.values():
+        assert np.array_equal(voxels(path), voxels(root / "scans" / "labels" / path.name))
 
 
 def test_mapped_classes_stay_mapped(root, tmp_path):
