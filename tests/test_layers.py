@@ -6,6 +6,7 @@ from support import ROOT
 
 BASE = {"errors", "checks", "forks", "grid", "statistics", "tensors", "units"}
 SCANS = {"formats", "discovery", "alignment"}
+READING = {"read", "augment", "drawing", "store", "sources"}
 MAY_IMPORT = {
     "order": set(),
     "formats": BASE,
@@ -17,15 +18,13 @@ MAY_IMPORT = {
     "augment": BASE | {"read"},
     "sources": BASE | SCANS | {"read", "store"},
     "drawing": BASE,
-    "dataset": BASE | SCANS | {"read", "augment", "drawing", "store", "sources", "order"},
+    "dataset": BASE | SCANS | READING | {"order"},
     "sampling": BASE | {"dataset", "order"},
     "compat": set(),
     "engine": BASE | {"compat", "dataset", "order"},
     "writer": BASE | SCANS | {"read", "store", "sources", "dataset", "order"},
     "loader": BASE | {"store", "sources", "dataset", "order", "sampling", "engine", "compat"},
-    "cli": BASE
-    | SCANS
-    | {"read", "store", "conversion", "sources", "drawing", "dataset", "loader"},
+    "cli": BASE | SCANS | READING | {"conversion", "dataset", "loader"},
 }
 
 

@@ -51,5 +51,5 @@ def main(folder: Path, epochs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for scans, store and predictions")
-    parser.add_argument("--epochs", type=int, default=8, help="of 50 steps each")
+    parser.add_argument("--epochs", type=int, default=5, help="of 50 steps each")
     main(**vars(parser.parse_args()))

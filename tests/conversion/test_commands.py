@@ -20,9 +20,9 @@ from conversion_support import (
 )
 from PIL import Image
 
-from asyncslice.drawing.montage import class_colour
 from asyncslice.cli.synthetic import CLASS_NAMES, write_cohort
 from asyncslice.conversion import convert
+from asyncslice.drawing.montage import class_colour
 from asyncslice.read import kernel_name
 from asyncslice.store.shard import ShardReader
 from asyncslice.store.storage import LocalStorage

@@ -23,16 +23,17 @@ def run_example(name, *arguments, timeout):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("name", "split", "spacings"), [("train_unet.py", (9, 3), 3), ("train_unet_3d.py", (6, 2), 1)]
+    ("name", "split", "spacings", "epochs"),
+    [("train_unet.py", (9, 3), 3, "3"), ("train_unet_3d.py", (6, 2), 1, "2")],
 )
 def test_the_unet_learns_to_segment_patients_that_it_never_saw(
-    tmp_path, monkeypatch, capsys, request, name, split, spacings
+    tmp_path, monkeypatch, capsys, request, name, split, spacings, epochs
 ):
     # In this process, since importing torch takes as long as the training.
     torch = pytest.importorskip("torch")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [name, str(tmp_path), "--epochs", "3"])
+    monkeypatch.setattr(sys, "argv", [name, str(tmp_path), "--epochs", epochs])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     output = capsys.readouterr().out
     files = sorted((tmp_path / "predictions").iterdir())

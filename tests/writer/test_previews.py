@@ -118,7 +118,7 @@ def test_blank_slices_without_geometry_are_black(value):
 
 def test_labels_alone_and_bad_counts(ct):
     dataset = SliceDataset(ct, patients=["a"], fields=["label"])
-    assert [any(colour) for colour in quarters(dataset.preview())] == [True, False, False, False]
+    assert [any(colour) for colour in quarters(dataset.preview(1))] == [True, False, False, False]
     for one, n in ((dataset, 0), (dataset, 65), (dataset.select([]), 8)):
         with pytest.raises(UsageError):
             one.preview(n)
