@@ -8,6 +8,7 @@ from bench.cohorts import FIELDS
 from bench.job import WINDOW, Batch, Job
 
 SAMPLES = 32
+_RUN = 16  # A sample counts as changed if so many of its voxels stand in no row of the scan.
 # The least and the most of the samples that each augmentation changes, by more than a crop or a
 # flip. nnU-Net's recipe changes 79% on average.
 _CHANGED = {None: (0, 0), "affine": (0.9, 1), "nnunet": (0.4, 1)}
@@ -59,16 +60,18 @@ def _same_work(job: Job, samples: list[tuple[np.ndarray, np.ndarray]]) -> None:
     real = real.clip(low, high) - np.int16(low)
     counts = np.bincount(classes.ravel(), minlength=256)
     means = np.bincount(classes.ravel(), real.ravel(), 256) / np.maximum(counts, 1) / (high - low)
-    rows = np.tile(real, 2).tobytes()  # Twice over, since a cohort's rows are rotations of these.
+    # A cohort's rows are rotations of these, so each is followed by its own start.
+    rows = np.concatenate([real, real[..., :_RUN]], axis=-1).astype(np.uint8).tobytes()
     changed, errors = [], []
     for image, label in samples:
         if not counts[label].all():
             raise Mismatch("Its labels have gained a class, so they were interpolated.")
         errors.append(image[label > 0] - means[label[label > 0]])
-        lines = image.reshape(-1, image.shape[-1])
-        row = np.rint(lines[lines.std(axis=1).argmax()] * (high - low)).astype(real.dtype)
-        if len(set(row.tolist())) > 8:  # A row of air would be found whatever was done to it.
-            changed.append(row.tobytes() not in rows and row[::-1].tobytes() not in rows)
+        plane = image[len(image) // 2] if image.ndim == 3 else image
+        runs = np.rint(plane[:, : plane.shape[1] // _RUN * _RUN] * (high - low)).reshape(-1, _RUN)
+        run = runs[np.count_nonzero(np.diff(runs), axis=1).argmax()].astype(int).astype(np.uint8)
+        if len(set(run.tolist())) > _RUN // 2:  # Air would be found whatever was done to it.
+            changed.append(run.tobytes() not in rows and run[::-1].tobytes() not in rows)
     if not abs(error := np.concatenate(errors).mean()) < 0.06:
         raise Mismatch(f"Labelled voxels are {error:+.2f} off their classes' mean intensities.")
     least, most = _CHANGED[job.work.augment]
