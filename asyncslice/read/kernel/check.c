@@ -25,7 +25,7 @@ static bool stack_is_sound(const StackHeader *stack) {
 }
 
 static bool step_is_sound(const Step *step) {
-    float most = step->kind == BLUR ? MAX_SIGMA : step->kind == LOW_RESOLUTION ? 1 : INT32_MAX / 2;
+    float most = step->kind == BLUR ? MAX_SIGMA : step->kind == LOW_RESOLUTION ? 1 : 0x1p30f;
     for (int at = 0; at < 3; at++)
         if (!(step->values[at] >= 0 && step->values[at] <= most))
             return false;
