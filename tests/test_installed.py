@@ -4,9 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 
+import numpy as np
 import pytest
 from support import ROOT, run_script
+
+from asyncslice import SliceDataset
 
 
 def run(*command, **options):
@@ -14,8 +18,8 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_converts_and_loads(route, scans, tmp_path):
+@pytest.mark.parametrize("route", ["wheel", "git", "no compiler"])
+def test_an_installed_copy_converts_and_loads(route, scans, store, tmp_path, monkeypatch):
     project, site = tmp_path / "project", tmp_path / "site"
     no_caches = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(ROOT / "asyncslice", project / "asyncslice", ignore=no_caches)
@@ -25,7 +29,10 @@ def test_an_installed_copy_converts_and_loads(route, scans, tmp_path):
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
     if route == "wheel":
         run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, project)
-        (source,) = tmp_path.glob("*.whl")
+        (source,) = tmp_path.glob("*-cp311-abi3-*.whl")
+    elif route == "no compiler":
+        source = project
+        monkeypatch.setenv("CC", str(tmp_path / "absent"))
     else:
         git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
@@ -35,14 +42,25 @@ def test_an_installed_copy_converts_and_loads(route, scans, tmp_path):
     shutil.rmtree(project)
 
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    run(site / "bin" / "asyncslice-convert", scans, "s.zarr", **options)
-    code = """
-        import asyncslice
-
-        dataset = asyncslice.SliceDataset("s.zarr").map(lambda _: asyncslice.__file__)
-        loader = asyncslice.AsyncSliceLoader(dataset, 26, num_workers=1, output="numpy")
-        print(*next(iter(loader)), sep="\\n")
-    """
-    expected = [str(site / "asyncslice" / "__init__.py")] * 26
-    assert run_script(tmp_path, code, **options).splitlines() == expected
+    has_kernel = route != "no compiler"
+    assert len([*site.glob("asyncslice/read/_kernel*.so")]) == has_kernel
     assert (site / "asyncslice" / "py.typed").exists()
+    run(site / "bin" / "asyncslice-convert", scans, "s.zarr", "--compression", "delta", **options)
+    code = """
+        import warnings, zlib
+        import asyncslice, zarr
+        from asyncslice.read import kernel_name
+
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            datasets = [asyncslice.SliceDataset("s.zarr") for _ in range(2)]
+        dataset = datasets[0].map(lambda sample: {**sample, "file": asyncslice.__file__})
+        (batch,) = asyncslice.AsyncSliceLoader(dataset, 26, num_workers=1, output="numpy")
+        assert (zarr.open_array("s.zarr/a/image/0")[:] == batch["image"][:7, 0]).all()
+        print(*set(batch["file"]), zlib.crc32(batch["image"]), kernel_name() != "reference")
+        print([str(one.message)[:40] for one in caught])
+    """
+    images = np.stack([sample["image"] for sample in SliceDataset(store)])
+    assert run_script(tmp_path, code, **options).splitlines() == [
+        f"{site / 'asyncslice' / '__init__.py'} {zlib.crc32(images)} {has_kernel}",
+        "[]" if has_kernel else "['The C kernel of asyncslice was not built']",
+    ]

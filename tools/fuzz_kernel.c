@@ -47,7 +47,6 @@ static Output make_output(const Choices *choices) {
         for (int along = 0; along < 4; along++)
             output.matrix[axis][along] = choices->matrix[axis][along] / 64.0;
     }
-    output.plane_stride = output.shape[ROW] * output.shape[COLUMN];
     return output;
 }
 
@@ -90,6 +89,12 @@ static void read_chunk(const Choices *choices, const uint8_t *frame, size_t size
             at < 64 && choices->points & 128 ? 0 : (int8_t)(at * at * choices->points) / 16.f;
     ClassEntry classes[] = {{1, 2}, {5, choices->pad}, {200, 1}};
     Output output = make_output(choices);
+    if (choices->depth & 128) /* A plain copy is quick, which gives the decoders more runs. */
+        output = (Output){.matrix = {{1}, {0, 1}, {0, 0, 1}},
+                          .slope = 1,
+                          .type = stack.header.type,
+                          .shape = {1, stack.header.shape[ROW], stack.header.shape[COLUMN]}};
+    output.plane_stride = output.shape[ROW] * output.shape[COLUMN];
     size_t count = output.shape[SLICE] * output.plane_stride, item_size = type_size(output.type);
     Target target = {calloc(count, item_size), count * item_size};
     Plan plan = {&stack,

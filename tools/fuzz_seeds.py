@@ -21,7 +21,12 @@ def write_seeds(folder: Path) -> None:
     for number, (dtype, compression, matrix) in enumerate(cases):
         height, width = (34, 19) if compression != "none" else (5, 9)
         pixels = (rng.integers(3, size=(1, height, width)).cumsum(axis=1) // 3).astype(dtype)
-        stack = chunk_codec(compression, dtype) - Codec.RAW, TYPES.index(dtype), 0, 2
+        stack = (
+            chunk_codec(compression, dtype) - Codec.RAW,
+            TYPES.index(dtype),
+            0,
+            2 if number % 2 else 128,
+        )
         output = rng.integers(len(TYPES)), rng.integers(4), 1, height, width, rng.integers(5)
         steps = rng.integers(7), 40, 50, 60, 0, 0, 0, 0
         entries = (np.array(matrix) * 64).astype(int).ravel()

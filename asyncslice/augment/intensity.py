@@ -31,7 +31,7 @@ class IntensityStep(Step):
         """
         if not self.low < 1 < self.high:
             return between(self.low, self.high, own)
-        return np.interp(own, [0, 0.5, 1], [self.low, 1, self.high])  # type: ignore[no-any-return]
+        return np.interp(own, [0, 0.5, 1], [self.low, 1, self.high])
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,15 @@ def add_elastic(plan: Plan, recipe: Recipe, frames: Array, keys: Array, owners: 
     if not found:
         return plan
     ((at, step),), is_3d = found, len(recipe.size) == 3
-    chosen = uniform(keys[:, at], 1)[:, 0] < step.p
+    chosen: Array = uniform(keys[:, at], 1)[:, 0] < step.p
     frames, shape = frames[chosen], (step.points if is_3d else 1, step.points, step.points)
     count = math.prod(shape)
     draws = uniform(subkeys(keys[chosen, at], 1), 3 * count).reshape(len(frames), 3, count)
-    millimetres = (2 * draws - 1) * step.magnitude
+    millimetres: Array = (2 * draws - 1) * step.magnitude
     millimetres[:, 0] *= is_3d
     voxels = frames["step"][..., None] * (np.linalg.inv(frames["basis"]) @ millimetres)
     voxels[:, 0] *= is_3d
-    plan.outputs["first_point"] = ((np.cumsum(chosen) - chosen) * 3 * count)[owners]
+    plan.outputs["first_point"] = (np.cumsum(chosen) - chosen)[owners] * 3 * count
     plan.outputs["points"][chosen[owners]] = shape
     points = np.clip(voxels, -MAX_DISPLACEMENT, MAX_DISPLACEMENT).astype(np.float32)
     return plan._replace(points=points.reshape(-1))

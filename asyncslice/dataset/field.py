@@ -36,7 +36,7 @@ class Field:
         if self._pad is None and self.is_label:
             unlabelled = name in source.ignore_values and source.annotated(patient, name) == ()
             self._pad = float(source.ignore_values[name]) if unlabelled else 0.0
-        self._kind = np.float64 if self.dtype == np.float64 else np.float32
+        self._kind: Any = np.float64 if self.dtype == np.float64 else np.float32
         self._check_cast()
 
     def outputs(self, shape: tuple[int, ...], may_pad: bool) -> Array:

@@ -127,9 +127,11 @@ class Layout:
 
 def central_start(length: Array, size: Array) -> Array:
     """Where a window begins that is cropped or padded about the centre. An odd voxel goes last."""
-    return np.where(length >= size, (length - size) // 2, -((size - length) // 2))
+    start: Array = np.where(length >= size, (length - size) // 2, -((size - length) // 2))
+    return start
 
 
 def _stored_spacing(source: Source, patient: int) -> Array:
     affine = source.geometry(patient).stack_affine(str(source.plane))
-    return np.linalg.norm(affine[:3, 2::-1], axis=0)  # type: ignore[no-any-return]
+    spacing: Array = np.linalg.norm(affine[:3, 2::-1], axis=0)
+    return spacing

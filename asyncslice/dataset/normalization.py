@@ -85,5 +85,10 @@ def coefficients(
         start, end = ends.get(rule, (one.low, one.high))
     else:
         start, end = rule
-    bounds = (-math.inf, math.inf) if rule == "zscore" else (0, 1)
-    return start, float(kind(end - start)) or 1, *bounds  # A constant volume becomes 0, not NaN.
+    least, most = (-math.inf, math.inf) if rule == "zscore" else (0, 1)
+    return (
+        start,
+        float(kind(end - start)) or 1,
+        least,
+        most,
+    )  # A constant volume becomes 0, not NaN.

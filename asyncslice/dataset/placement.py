@@ -65,7 +65,8 @@ def place_samples(
 def _resampled(frames: Array, stored: Array) -> Array:
     """The voxels of the resampled grids in which some stored indices lie."""
     indices = np.floor((stored + 0.5 - frames["shift"]) / frames["step"]).astype(np.int64)
-    return np.clip(indices, 0, frames["resampled"] - 1)  # type: ignore[no-any-return]
+    within: Array = np.clip(indices, 0, frames["resampled"] - 1)
+    return within
 
 
 def _starts(recipe: Recipe, frames: Array, positions: Array) -> Array:
@@ -99,4 +100,5 @@ def sample_affines(frames: Array, matrices: Array) -> Array:
     square = np.zeros((len(matrices), 4, 4))
     square[:, :3] = matrices[:, ::-1][..., [2, 1, 0, 3]]
     square[:, 3, 3] = 1
-    return frames["affine"] @ square  # type: ignore[no-any-return]
+    affines: Array = frames["affine"] @ square
+    return affines

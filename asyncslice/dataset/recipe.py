@@ -95,7 +95,7 @@ class Recipe:
     @cached_property
     def intensity_steps(self) -> list[tuple[int, IntensityStep]]:
         """Each with its place among all steps."""
-        return [pair for pair in enumerate(self.steps) if isinstance(pair[1], IntensityStep)]  # type: ignore[misc]
+        return [(at, one) for at, one in enumerate(self.steps) if isinstance(one, IntensityStep)]
 
     def layout(self, source: Source, patient: int, shape: Sequence[int] | None = None) -> Layout:
         """Where a patient's samples lie. Give its stack's `shape` if the source has to load."""
@@ -108,7 +108,8 @@ class Recipe:
         """How a channel is normalised. Each rule makes a channel of the sample."""
         named = source.channel_names.get(field, ())
         name = named[channel] if channel < len(named) else None
-        return self.normalize.get(field, field in source.labels, name)  # type: ignore[no-any-return]
+        rules: tuple[Rule, ...] | None = self.normalize.get(field, field in source.labels, name)
+        return rules
 
     def check_names(self, source: Source, fields: Iterable[str]) -> None:
         """Refuse options for fields that do not exist, and keys that a sample would hold twice."""
@@ -131,9 +132,10 @@ class Recipe:
 def settle_options(source: Source, patients: Array, options: RecipeOptions) -> RecipeOptions:
     """Work out what depends on the dataset's `patients`, so that its parts will share it."""
     settled = options.copy()
-    for key in ("fields", "attributes"):
-        if (value := settled.get(key)) is not None:
-            settled[key] = names(value)  # type: ignore[arg-type]
+    if (fields := settled.get("fields")) is not None:  # Either may be an iterator.
+        settled["fields"] = names(fields)
+    if (attributes := settled.get("attributes")) is not None:
+        settled["attributes"] = names(attributes)
     if _is_word(settled.get("spacing"), "median"):
         settled["spacing"] = median_spacing(source, patients)
     if _is_word(settled.get("size"), "max"):
@@ -153,7 +155,7 @@ def slice_shapes(source: Source, patients: Array, recipe: Recipe) -> Array:
     if recipe.size:
         return np.broadcast_to(recipe.size[-2:], (len(patients), 2))
     if not (recipe.spacing or recipe.resize):
-        return source.shapes[patients]  # type: ignore[no-any-return]
+        return source.shapes[patients]
     sizes = [recipe.layout(source, patient).size[1:] for patient in patients.tolist()]
     return np.array(sizes, np.int64).reshape(-1, 2)
 

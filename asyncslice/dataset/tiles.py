@@ -52,7 +52,8 @@ def _starts(layout: Layout, axis: int, overlap: float) -> Array:
     if room <= 0:
         return layout.start[axis : axis + 1]
     step = max(int(layout.size[axis] * (1 - overlap)), 1)
-    return np.minimum(np.arange(0, room + step, step), room)  # type: ignore[no-any-return]
+    starts: Array = np.minimum(np.arange(0, room + step, step), room)
+    return starts
 
 
 def _turned(indices: Array, depth: int, flipped: bool) -> Array:

@@ -125,7 +125,7 @@ def test_torchs_dataloader_draws_afresh_in_each_worker_and_epoch(tilted_store, t
         for persistent in (False, False, True):
             torch.manual_seed(0)
             loader = torch.utils.data.DataLoader(
-                dataset, 2, num_workers=2, persistent_workers=persistent, multiprocessing_context="fork"
+                dataset, 2, num_workers=2, persistent_workers=persistent
             )
             runs.append([one.numpy().tobytes() for _ in "ab" for b in loader for one in b["image"]])
         print([len(set(run)) for run in runs], runs[0] == runs[1])

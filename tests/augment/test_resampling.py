@@ -1,5 +1,7 @@
 """Spacing, resizing, patches and spatial steps, against scipy, torch and SimpleITK."""
 
+import json
+
 import numpy as np
 import pytest
 from augment_support import AFFINES, from_source
@@ -193,8 +195,8 @@ def specks(tmp_path_factory):
     label[5:25, 5:25, 0], label[38, 1, 0], label[:4, :4] = 1, 2, 3
     save_scan(folder / "imagesTr/a_0000.nii", label.astype(np.int16) * 10)
     save_scan(folder / "labelsTr/a.nii", label)
-    names = '{"labels": {"background": 0, "organ": 1, "speck": 2, "ignore": 3}, "channel_names": {"0": "CT"}}'
-    (folder / "dataset.json").write_text(names)
+    labels = {"background": 0, "organ": 1, "speck": 2, "ignore": 3}
+    (folder / "dataset.json").write_text(json.dumps({"labels": labels, "channel_names": {0: "CT"}}))
     convert(folder, folder.with_suffix(".zarr"), workers=0)
     return SliceDataset(folder.with_suffix(".zarr"), size=(5, 7)), SliceDataset.from_files(
         folder, size=(5, 7)

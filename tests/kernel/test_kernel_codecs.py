@@ -112,7 +112,7 @@ def decode_as_documented(frame):
                 int.from_bytes(frame[at:][: (runs + 1) // 2], "little"),
                 at + (runs + 1) // 2,
             )
-            for code in (codes >> 4 * run & 15 for run in range(runs)):
+            for code in (codes >> 4 * number & 15 for number in range(runs)):
                 size = code if code <= 10 else 12 if code == 11 else 16
                 values, at = int.from_bytes(frame[at : at + 2 * size], "little"), at + 2 * size
                 for value in (values >> size * place & 2**size - 1 for place in range(16)):

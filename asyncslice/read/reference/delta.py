@@ -26,9 +26,11 @@ def encode(pixels: Array) -> bytes:
 
 def _encode_band(rows: Array) -> bytes:
     differences = np.diff(rows, axis=0, prepend=np.zeros_like(rows[:1])).astype(np.int32)
-    runs = np.pad(differences, ((0, 0), (0, -rows.shape[1] % _RUN))).reshape(len(rows), -1, _RUN)
-    bits = np.frexp(((runs << 1) ^ (runs >> 31)).max(axis=2))[1]
-    codes = np.searchsorted(_WIDTHS, bits)
+    runs: Array = np.pad(differences, ((0, 0), (0, -rows.shape[1] % _RUN))).reshape(
+        len(rows), -1, _RUN
+    )
+    bits: Array = np.frexp(((runs << 1) ^ (runs >> 31)).max(axis=2))[1]
+    codes: Array = np.searchsorted(_WIDTHS, bits)
     digits = ((runs[..., None] >> np.arange(16)) & 1).astype(np.uint8)
     kept = np.broadcast_to(np.arange(16) < _WIDTHS[codes][..., None, None], digits.shape)
     nibbles = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2))).astype(np.uint8)

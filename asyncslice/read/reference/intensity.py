@@ -17,22 +17,23 @@ def apply_step(image: Array, step: Any) -> Array:
     """One step of a plan on a (planes, height, width) image."""
     kind, values = step["kind"], step["values"]
     if kind == StepKind.NOISE:
-        return image + _normal(image.size, step["seed"]).reshape(image.shape) * values[0]  # type: ignore[no-any-return]
-    if kind in (StepKind.BLUR, StepKind.LOW_RESOLUTION):
+        image = image + _normal(image.size, step["seed"]).reshape(image.shape) * values[0]
+    elif kind in (StepKind.BLUR, StepKind.LOW_RESOLUTION):
         for axis, value in enumerate(values):
             taps = (_blur if kind == StepKind.BLUR else _coarsen)(image.shape[axis], value)
             image = _filter(image, axis, taps)
-        return image
-    if kind == StepKind.BRIGHTNESS:
-        return image * values[0]  # type: ignore[no-any-return]
-    before = _summarise(image)
-    if kind == StepKind.CONTRAST:
-        return bounded((image - before.mean) * values[0] + before.mean, before.min, before.max)
-    start, end = (before.max, before.min) if values[1] else (before.min, before.max)
-    image = _bend(image, start, end - start, values[0])
-    after = _summarise(image)
-    factor = before.deviation / np.maximum(after.deviation, _TINY)
-    return (image - after.mean) * factor + before.mean  # type: ignore[no-any-return]
+    elif kind == StepKind.BRIGHTNESS:
+        image = image * values[0]
+    elif kind == StepKind.CONTRAST:
+        mean, _, low, high = _summarise(image)
+        image = bounded((image - mean) * values[0] + mean, low, high)
+    else:
+        mean, deviation, low, high = _summarise(image)
+        start, end = (high, low) if values[1] else (low, high)
+        image = _bend(image, start, end - start, values[0])
+        after = _summarise(image)
+        image = (image - after.mean) * (deviation / np.maximum(after.deviation, _TINY)) + mean
+    return image
 
 
 class _Summary(NamedTuple):
@@ -80,7 +81,8 @@ def _logarithm2(x: Array) -> Array:
     rest = (bits - (exponents << 23)).view(np.float32)
     ratios = (rest - 1) / (rest + 1)
     sums = _series(ratios * ratios, 0.41219858, 0.57707802, 0.96179669, 2.88539008)
-    return exponents.astype(np.float32) + ratios * sums  # type: ignore[no-any-return]
+    logarithms: Array = exponents.astype(np.float32) + ratios * sums
+    return logarithms
 
 
 def _power2(x: Array) -> Array:
@@ -88,13 +90,14 @@ def _power2(x: Array) -> Array:
     whole = (x - np.float32(0.5)).astype(np.int32)
     coefficients = 0.00015403530, 0.0013333558, 0.0096181291, 0.055504109, 0.24022651, 0.69314718, 1
     sums = _series(x - whole.astype(np.float32), *coefficients)
-    return sums * ((whole + 127) << 23).view(np.float32)  # type: ignore[no-any-return]
+    return sums * ((whole + 127) << 23).view(np.float32)
 
 
 def _scramble(keys: Array) -> Array:
     keys = (keys ^ keys >> 16) * np.uint32(0x85EBCA6B)
     keys = (keys ^ keys >> 13) * np.uint32(0xC2B2AE35)
-    return keys ^ keys >> 16
+    hashes: Array = keys ^ keys >> 16
+    return hashes
 
 
 def _normal(count: int, seed: np.uint32) -> Array:
@@ -105,7 +108,8 @@ def _normal(count: int, seed: np.uint32) -> Array:
     radii = np.sqrt(_logarithm2(uniform) * np.float32(-1.38629436))
     angles = (second >> 8).astype(np.float32) * np.float32(2**-23 * 1.57079633)
     sums = _series(angles * angles, 2.7557319e-6, -1.9841270e-4, 8.3333333e-3, -0.16666667, 1)
-    return radii * (sums * angles)  # type: ignore[no-any-return]
+    normal: Array = radii * (sums * angles)
+    return normal
 
 
 # For each tap, every new voxel's old index and its weight.

@@ -109,7 +109,8 @@ class Sampling:
             terms = (np.multiply.outer(one, its) for one, its in zip(shifts, weights, strict=True))
             shifts = sum(terms, np.zeros((), np.float32))
         shifts = np.clip(shifts[0] * np.float32(2**self._bits), -(2**30), 2**30)
-        return coordinates + shifts.astype(np.int64)
+        displaced: Array = coordinates + shifts.astype(np.int64)
+        return displaced
 
     @cached_property
     def _weights(self) -> list[Array]:

@@ -16,7 +16,7 @@ def convert(values: Array, output: Any, classes: Array, dtype: np.dtype[Any]) ->
     if (output["slope"], output["intercept"]) != (1, 0):
         values = values.astype(np.float64) * output["slope"] + output["intercept"]
     if output["flags"] & NORMALIZE:
-        kind = np.float64 if dtype == np.float64 else np.float32
+        kind: Any = np.float64 if dtype == np.float64 else np.float32
         offset, span, low, high = (kind(output[key]) for key in ("offset", "range", "low", "high"))
         values = bounded((values.astype(kind) - offset) / span, low, high)
     return cast(values, dtype)
