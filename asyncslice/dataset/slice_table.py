@@ -71,11 +71,12 @@ def read_slice_table(path: Path, source: Source, held: Array) -> SliceTable:
             "name to the slices' indices in the source file, which count from 0."
         )
     cells = columns.pop("slice")
-    slices = np.array([_slice(path, *pair) for pair in zip(table.lines, cells, strict=True)], int)
     numbers = {clean(name): number for number, name in enumerate(source.patients)}
     numbers |= {name: number for number, name in enumerate(source.patients)}
     patients = np.array([numbers.get(name, -1) for name in table.patients], int)
-    keys, known = slice_keys(patients, slices), patients >= 0
+    known, slices = patients >= 0, np.zeros(len(patients), int)
+    slices[known] = [_slice(path, table.lines[row], cells[row]) for row in np.flatnonzero(known)]
+    keys = slice_keys(patients, slices)
     matched = known.copy()
     if source.depths is None:
         matched &= np.isin(keys, held) | ~np.isin(patients, held >> 32)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from asyncslice.errors import AsyncSliceWarning, UsageError
 from asyncslice.sources.base import Source
@@ -32,26 +33,31 @@ def check_kinds(sources: Sources) -> None:
     _require_same("their kind of source", sources, kind, remedy)
 
 
-def shared_labels(sources: Sources, wanted: Sequence[str]) -> tuple[str, ...]:
-    """The fields that are label maps in every source. Each of `wanted` is in all or in none."""
-    first = next(iter(sources.values()))
-    _require_same(
-        "which fields are label maps",
-        sources,
-        lambda one: sorted(name for name in one.labels if name in wanted or one.fields is None),
-        "Convert them with the same --label.",
-    )
-    labels = [name for name in first.labels if all(name in one.labels for one in sources.values())]
-    _require_same(
-        "which label maps have a channel a class, and in their background channel",
-        sources,
-        lambda one: {name: one.one_hot[name] for name in labels if name in one.one_hot},
-        "Save the masks in one form, and convert them again.",
-    )
-    return tuple(labels)
+class SharedField(NamedTuple):
+    """What a field's channels and values mean in all sources together."""
+
+    channel_names: Sequence[str]
+    class_names: dict[str, str]
+    ignore_value: int | None
 
 
-def check_channels(sources: Sources, field: str) -> None:
+def shared_field(sources: Sources, field: str, *, warn: bool) -> SharedField:
+    """Refuse a field that does not mean the same in every source."""
+
+    def kind(source: Source) -> str:
+        if field not in source.one_hot:
+            return "a label map" if field in source.labels else "an image"
+        return f"a channel for each class, with the background in channel {source.one_hot[field]}"
+
+    remedy = "Convert them with the same --label, from masks that are saved in the same form."
+    _require_same(f"what {field!r} is", sources, kind, remedy)
+    _check_channels(sources, field)
+    channel_names = _shared_channel_names(sources, field, warn)
+    ignore = _shared_ignore_value(list(sources.values()), field)
+    return SharedField(channel_names, _shared_class_names(sources, field, ignore), ignore)
+
+
+def _check_channels(sources: Sources, field: str) -> None:
     """Refuse a field whose number of channels differs, where that is known without loading."""
     counts = {
         title: source.open(0, [field])[field].shape[0]
@@ -63,7 +69,7 @@ def check_channels(sources: Sources, field: str) -> None:
         require_same(f"the number of channels of {field!r}", counts, remedy)
 
 
-def shared_channel_names(sources: Sources, field: str) -> Sequence[str]:
+def _shared_channel_names(sources: Sources, field: str, warn: bool) -> Sequence[str]:
     """Empty if the names differ, since a rule by name would then catch the wrong channel."""
     named = {title: one.channel_names.get(field, ()) for title, one in sources.items()}
     named = {title: list(names) for title, names in named.items() if names}
@@ -74,16 +80,18 @@ def shared_channel_names(sources: Sources, field: str) -> Sequence[str]:
     if len({name for _, name in places}) < len(places):
         remedy = "Convert each with one --field a channel, in the same order."
         require_same(f"the order of the channels of {field!r}", named, remedy)
+    if not warn:
+        return []
     shown = " and ".join(f"{names} in {title}" for title, names in named.items())
     warnings.warn(
         f"The channels of {field!r} are {shown}. They are joined by position, without names.",
         AsyncSliceWarning,
-        stacklevel=2,
+        stacklevel=6,
     )
     return []
 
 
-def shared_ignore_value(sources: Sequence[Source], field: str) -> int | None:
+def _shared_ignore_value(sources: Sequence[Source], field: str) -> int | None:
     """The first source's that is a class in no other, or else a new one. None if none has one."""
     own = [source.ignore_values.get(field) for source in sources]
     candidates = dict.fromkeys(value for value in own if value is not None)
@@ -103,7 +111,7 @@ def shared_ignore_value(sources: Sequence[Source], field: str) -> int | None:
     )
 
 
-def shared_class_names(sources: Sources, field: str, ignore: int | None) -> dict[str, str]:
+def _shared_class_names(sources: Sources, field: str, ignore: int | None) -> dict[str, str]:
     """Each value's first name. A name has one value, and a value one name unless `classes=` chose.
 
     Args:

@@ -9,14 +9,7 @@ import numpy as np
 from asyncslice.checks import listing
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array, Geometry
-from asyncslice.sources.agreement import (
-    check_channels,
-    check_kinds,
-    shared_channel_names,
-    shared_class_names,
-    shared_ignore_value,
-    shared_labels,
-)
+from asyncslice.sources.agreement import Sources, check_kinds, shared_field
 from asyncslice.sources.base import Source, Stack
 from asyncslice.sources.mapped import with_ignore_values
 from asyncslice.store.counts import ClassCounts
@@ -44,8 +37,7 @@ class ConcatSource(Source):
     A patient is opened by its own source, so reading costs nothing extra.
 
     Args:
-        wanted: The fields that the parts have to agree on. Of the others, only those count that
-            are an image in all, or a label map in all.
+        wanted: The fields that the parts have to agree on. Others are left out unless they do.
     """
 
     def __init__(self, parts: Sequence[Part], wanted: Sequence[str]) -> None:
@@ -64,29 +56,8 @@ class ConcatSource(Source):
                 np.concatenate([getattr(part.source, name)[part.patients] for part in parts])
                 for name in ("depths", "shapes")
             )
-            self.fields = tuple(
-                field
-                for field in first.fields
-                if all(field in (one.fields or ()) for one in sources.values())
-                and len({field in one.labels for one in sources.values()}) == 1
-            )
-        self.labels = shared_labels(sources, wanted)
-        for field in wanted:
-            check_channels(sources, field)
-        self.one_hot = {name: one for name, one in first.one_hot.items() if name in self.labels}
         self.mapped = frozenset.intersection(*(one.mapped for one in sources.values()))
-        self.channel_names = {
-            field: names for field in wanted if (names := shared_channel_names(sources, field))
-        }
-        self.ignore_values = {
-            field: value
-            for field in self.labels
-            if (value := shared_ignore_value(list(sources.values()), field)) is not None
-        }
-        self.class_names = {
-            field: shared_class_names(sources, field, self.ignore_values.get(field))
-            for field in self.labels
-        }
+        self._join_fields(sources, wanted)
         self._sources = [with_ignore_values(part.source, self.ignore_values) for part in parts]
         self._names = [part.name for part in parts]
         self._blank: dict[str, Attribute] = {
@@ -94,6 +65,27 @@ class ConcatSource(Source):
             for part in parts
             for patient in part.patients[:1].tolist()
             for name in part.source.attributes(patient)
+        }
+
+    def _join_fields(self, sources: Sources, wanted: Sequence[str]) -> None:
+        first = next(iter(sources.values()))
+        if first.fields is None:  # Functions tell only which of their fields are label maps.
+            wanted = [*dict.fromkeys(name for one in sources.values() for name in one.labels)]
+        shared = {}
+        for name in wanted if first.fields is None else first.fields:
+            try:
+                if all(one.fields is None or name in one.fields for one in sources.values()):
+                    shared[name] = shared_field(sources, name, warn=name in wanted)
+            except UsageError:
+                if name in wanted:
+                    raise
+        self.fields = None if first.fields is None else tuple(shared)
+        self.labels = tuple(name for name in first.labels if name in shared)
+        self.one_hot = {name: one for name, one in first.one_hot.items() if name in shared}
+        self.channel_names = {name: one.channel_names for name, one in shared.items()}
+        self.class_names = {name: shared[name].class_names for name in self.labels}
+        self.ignore_values = {
+            name: one.ignore_value for name, one in shared.items() if one.ignore_value is not None
         }
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:

@@ -215,6 +215,13 @@ def test_refusals_show_both_values_and_the_remedy(sites, parts, tmp_path):
             concat(datasets)
 
 
+def test_labels_that_are_not_read_need_not_agree(sites):
+    study = concat({name: SliceDataset(one.store, fields=["image"]) for name, one in sites.items()})
+    assert np.array_equal(study[-1]["image"], sites["b"].image("p1")[4])
+    with pytest.raises(UsageError, match="no field 'label'"):
+        study.with_options(fields=["label"])
+
+
 def test_differing_channel_names_are_dropped_with_a_warning(parts, tmp_path):
     other = SliceDataset(Site(tmp_path / "x", {"liver": 1}, {"x": 1}, channels=("MR",)).store)
     with pytest.warns(AsyncSliceWarning, match="'CT'.*'MR'"):

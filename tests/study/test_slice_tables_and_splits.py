@@ -65,6 +65,8 @@ def test_rows_that_match_nothing_are_reported(store, write):
     no_patient, no_slice = (str(one.message) for one in caught)
     assert no_patient.startswith("2 of the rows") and "no patient: 'zz'." in no_patient
     assert "no slice: ('a', 7), ('a', -1), ('a', None), from line 5" in no_slice
+    with pytest.warns(AsyncSliceWarning, match="'Total'|stays text"):
+        assert len(SliceDataset(store).with_slice_table(write("id,slice\na,1\nTotal,-\n"))) == 1
 
 
 @pytest.mark.parametrize(
