@@ -33,7 +33,7 @@ def concat(datasets: Mapping[str, SliceDataset] | Iterable[SliceDataset]) -> Sli
     """
     named = _named(datasets)
     parts = [
-        Part(_title(place, name, one), name, one.source, np.unique(one.index.patients))
+        Part(_title(place, name, one), name, one.source, np.sort(one.index.distinct_patients()))
         for place, (name, one) in enumerate(named)
     ]
     titled = {part.title: one for part, (_, one) in zip(parts, named, strict=True)}
@@ -116,7 +116,7 @@ def _shared_options(datasets: Datasets) -> RecipeOptions:
             require_same(
                 name, {title: _Option(one, name) for title, one in datasets.items()}, remedy
             )
-    return options | redone  # type: ignore[operator, no-any-return]
+    return options | redone  # type: ignore[return-value]
 
 
 class _Option:

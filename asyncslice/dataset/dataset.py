@@ -261,7 +261,7 @@ class SliceDataset(Selection):
         if self.source.shapes is None:
             return None
         patients, places = np.unique(self.index.patients, return_inverse=True)
-        return slice_shapes(self.source, patients, self.recipe)[places]  # type: ignore[no-any-return]
+        return slice_shapes(self.source, patients, self.recipe)[places]
 
     def __getitem__(self, index: int) -> Any:
         number = operator.index(index)

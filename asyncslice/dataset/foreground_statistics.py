@@ -151,8 +151,8 @@ def _masks(
     step = max(_VOXELS_AT_ONCE // (height * width), 1)
     for first in range(0, len(positions), step):
         some = positions[first : first + step]
-        mask = _read(stack, outputs, some, classes).any(axis=0)
-        if (having := mask.any(axis=(1, 2))).any():
+        mask = np.asarray(_read(stack, outputs, some, classes).any(axis=0))
+        if len(having := np.flatnonzero(mask.any(axis=(1, 2)))):
             yield some[having], mask[having]
 
 

@@ -75,7 +75,8 @@ def read_slice_table(path: Path, source: Source, held: Array) -> SliceTable:
     numbers |= {name: number for number, name in enumerate(source.patients)}
     patients = np.array([numbers.get(name, -1) for name in table.patients], int)
     known, slices = patients >= 0, np.zeros(len(patients), int)
-    slices[known] = [_slice(path, table.lines[row], cells[row]) for row in np.flatnonzero(known)]
+    for row in np.flatnonzero(known).tolist():
+        slices[row] = _slice(path, table.lines[row], cells[row])
     keys = slice_keys(patients, slices)
     matched = known.copy()
     if source.depths is None:

@@ -60,9 +60,7 @@ def shared_field(sources: Sources, field: str, *, warn: bool) -> SharedField:
 def _check_channels(sources: Sources, field: str) -> None:
     """Refuse a field whose number of channels differs, where that is known without loading."""
     counts = {
-        title: source.open(0, [field])[field].shape[0]
-        for title, source in sources.items()
-        if not source.loads_volumes and source.patients
+        title: count for title, source in sources.items() if (count := source.channel_count(field))
     }
     if counts:
         remedy = "Convert each with --field for the channels that all have."

@@ -191,6 +191,10 @@ class Source(ABC):
         for patient in range(len(self.patients)):
             yield from self.open(patient, [field])[field].distinct_values()
 
+    def channel_count(self, field: str) -> int | None:
+        """A field's number of channels, if that can be known without loading."""
+        return None
+
     def id_parts(self, patient: int) -> tuple[str, ...]:
         """The names of the datasets that a patient was joined under, and then its own id."""
         return (self.patients[patient],)

@@ -103,6 +103,9 @@ class ConcatSource(Source):
     def classes(self, field: str) -> tuple[int, ...]:
         return tuple(sorted({value for one in self._sources for value in one.classes(field)}))
 
+    def channel_count(self, field: str) -> int | None:
+        return self._sources[0].channel_count(field)
+
     def id_parts(self, patient: int) -> tuple[str, ...]:
         source, number = self._find(patient)
         name = self._names[self._owners[patient]]

@@ -61,8 +61,9 @@ class MappedSource(Source):
         return counts.relabelled(self._mapped(field, counts.classes))
 
     def may_hold(self, field: str, value: int) -> bool:
-        holder = super() if field in self._tables else self._source
-        return holder.may_hold(field, value)
+        if field in self._tables:
+            return value in self.label_values(field)
+        return self._source.may_hold(field, value)
 
     def classes(self, field: str) -> tuple[int, ...]:
         if field not in self._tables or field in self.one_hot:
@@ -81,6 +82,9 @@ class MappedSource(Source):
         table = self._tables[field]
         lacking = {table.get(old) for old in self._source.classes(field) if old not in masks}
         return tuple(sorted({table.get(old, 0) for old in masks} - lacking - {0})) or (0,)
+
+    def channel_count(self, field: str) -> int | None:
+        return self._source.channel_count(field)
 
     def id_parts(self, patient: int) -> tuple[str, ...]:
         return self._source.id_parts(patient)

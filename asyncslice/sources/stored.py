@@ -49,6 +49,7 @@ class StoreSource(Source):
 
     def __init__(self, store: Store, plane: str | None) -> None:
         self._store = store
+        self._last: tuple[int, PatientRecord] | None = None
         catalog, settings = store.catalog, store.catalog.settings
         self.name = store.storage.location
         self.plane = settings.planes[0] if plane is None else plane
@@ -66,7 +67,7 @@ class StoreSource(Source):
         self.latency_bound = store.storage.latency_bound
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
-        record = self._store.catalog.record(patient, labels=False)
+        record = self._record(patient)
         return {
             name: StoredStack(self._store, record, name, self.plane)
             for name in fields or self.fields
@@ -82,8 +83,10 @@ class StoreSource(Source):
     def classes(self, field: str) -> tuple[int, ...]:
         if field not in self.one_hot:
             return super().classes(field)
-        channels = len(self._store.catalog.record(0, labels=False).fields[field].statistics)
-        return tuple(range(1, channels + (self.one_hot[field] is None)))
+        return tuple(range(1, self.channel_count(field) + (self.one_hot[field] is None)))
+
+    def channel_count(self, field: str) -> int:
+        return len((self._last or self._parse(0))[1].fields[field].statistics)
 
     def _find_label_values(self, field: str) -> Iterator[int]:
         for record in self._store.catalog:
@@ -93,21 +96,30 @@ class StoreSource(Source):
         return int(self._store.catalog.digests[patient])
 
     def attributes(self, patient: int) -> Mapping[str, Attribute]:
-        return self._store.catalog.attributes(patient)
+        return self._record(patient).attributes
 
     def labelled(self, patient: int) -> bool:
-        return bool(self.labels) and self._store.catalog.record(patient, labels=False).labelled
+        return bool(self.labels) and self._record(patient).labelled
 
     def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
-        return self._store.catalog.record(patient, labels=False).annotated.get(field)
+        return self._record(patient).annotated.get(field)
 
     def geometry(self, patient: int) -> Geometry:
-        return self._store.catalog.record(patient, labels=False).geometry
+        return self._record(patient).geometry
 
     def class_counts(self, patient: int, field: str) -> ClassCounts:
         record = self._store.catalog.record(patient)
         counts = self._store.catalog.class_counts(record, field, self.plane)
         return counts.flipped() if record.geometry.is_flipped(self.plane) else counts
+
+    def _record(self, patient: int) -> PatientRecord:
+        """Questions about one patient come in a row, so the last record is kept."""
+        last = self._last
+        return (last if last and last[0] == patient else self._parse(patient))[1]
+
+    def _parse(self, patient: int) -> tuple[int, PatientRecord]:
+        self._last = parsed = patient, self._store.catalog.record(patient, labels=False)
+        return parsed
 
     def _missing_plane(self) -> UsageError:
         if self.plane not in PLANES:
