@@ -70,7 +70,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def machine() -> dict[str, Any]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    versions = {"kernel": kernel_name(), "Python": platform.python_version()}
+    versions = {"read path": kernel_name(), "Python": platform.python_version()}
     for library in _LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)

@@ -97,7 +97,7 @@ def plot(results: Entry, path: Path) -> None:
     panels[0].invert_yaxis()
     handles, labels = panels[0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    panels[1].legend(legend.values(), legend, title="asyncslice store", frameon=False)
+    figure.legend(legend.values(), legend, title="store", loc="outside right upper", frameon=False)
     figure.supxlabel(f"times as fast, on {results['machine']['cores']} cores", fontsize=10)
     figure.savefig(path, dpi=120)
 

@@ -32,8 +32,8 @@ class Failure(Exception):
 
 def preload(contenders: Iterable[Contender]) -> None:
     """Trials fork from a server that has imported the slow modules, so each is imported once."""
-    slow = ("monai", "torchio", "albumentations", "batchgeneratorsv2", "grain", "nibabel")
-    needs = {name for one in contenders for name in one.needs if name.startswith(slow)}
+    slow = ("monai", "torchio", "albumentations", "batchgeneratorsv2", "grain", "blosc2", "zarr")
+    needs = {name for one in contenders for name in one.needs if name.split(".")[0] in slow}
     _context.set_forkserver_preload(["torch", "bench.scenarios", *sorted(needs)])
 
 

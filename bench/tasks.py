@@ -77,10 +77,10 @@ def open_stores(job: Job, figures: Figures) -> Task:
         sites = {f"site{number}": asyncslice.SliceDataset(store) for number in range(count)}
         opened.append(len(asyncslice.concat(sites) if count > 1 else sites["site0"]))
 
-    one = len(asyncslice.SliceDataset(store))  # Untimed, since the first call imports modules.
+    run()  # Untimed, since the first call imports modules.
     yield run
-    if opened != [count * one]:
-        raise Mismatch(f"It opens {opened[0]} slices, not {count * one}.")
+    if opened[1] != (wanted := count * len(asyncslice.SliceDataset(store))):
+        raise Mismatch(f"It opens {opened[1]} slices, not {wanted}.")
 
 
 @contextmanager
