@@ -24,7 +24,7 @@ def name(page):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    asyncslice.convert(write_cohort(folder / "scans"), folder / "scans.zarr")
+    asyncslice.convert(write_cohort(folder / "scans"), folder / "scans.zarr", workers=0)
     return folder
 
 
