@@ -64,6 +64,10 @@ INLINE const uint8_t *add_row(const uint8_t *codes, const uint8_t *above, uint8_
     size_t runs = run_count(width), step = RUN * item_size;
     for (; runs >= 2; runs -= 2, above += 2 * step, out += 2 * step) {
         size_t first = *codes & 15, second = *codes++ >> 4;
+        if (item_size == 1 && !first && !second) { /* As in most of a label map. */
+            memmove(out, above, 2 * RUN);
+            continue;
+        }
         add_run(in, first, above, out, item_size);
         in += 2 * WIDTHS[first];
         add_run(in, second, above + step, out + step, item_size);

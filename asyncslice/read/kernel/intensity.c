@@ -4,7 +4,7 @@
 #include <float.h>
 #include <math.h>
 
-enum { LANES = 16 };
+enum { LANES = 8 };
 static const float TINY = 1e-7f;
 
 /* Sums run in fixed lanes, so that their order is the same with and without vectors. */
@@ -18,37 +18,55 @@ typedef struct {
     float mean, deviation, min, max;
 } Summary;
 
-INLINE void add_to_lanes(Lanes *restrict lanes, const float *restrict voxels) {
-#pragma GCC unroll 1
-    for (size_t lane = 0; lane < LANES; lane++) {
-        float voxel = voxels[lane];
-        bool finite = fabsf(voxel) <= FLT_MAX;
-        float low = finite ? voxel : INFINITY, high = finite ? voxel : -INFINITY;
-        double value = finite ? voxel : 0.0f;
-        lanes->sum[lane] += value;
-        lanes->squares[lane] += value * value;
-        lanes->min[lane] = low < lanes->min[lane] ? low : lanes->min[lane];
-        lanes->max[lane] = high > lanes->max[lane] ? high : lanes->max[lane];
-        lanes->count[lane] += finite;
+static void add_to_lanes_portable(Lanes *lanes, const float *voxels, size_t count) {
+    for (size_t at = 0; at < count; at++) {
+        size_t lane = at % LANES;
+        float voxel = voxels[at];
+        if (!(fabsf(voxel) <= FLT_MAX))
+            continue;
+        lanes->sum[lane] += voxel;
+        lanes->squares[lane] += (double)voxel * voxel;
+        lanes->min[lane] = voxel < lanes->min[lane] ? voxel : lanes->min[lane];
+        lanes->max[lane] = voxel > lanes->max[lane] ? voxel : lanes->max[lane];
+        lanes->count[lane]++;
     }
 }
 
-INLINE void fill_lanes_loop(Lanes *lanes, const Image *image) {
-    size_t at = 0;
-    for (; at + LANES <= image->count; at += LANES)
-        add_to_lanes(lanes, image->voxels + at);
-    float rest[LANES];
-    for (size_t lane = 0; lane < LANES; lane++)
-        rest[lane] = at + lane < image->count ? image->voxels[at + lane] : NAN;
-    add_to_lanes(lanes, rest);
+#ifdef AVX2
+/* For fresh lanes, and a multiple of LANES voxels. */
+AVX2 static void add_to_lanes_avx2(Lanes *lanes, const float *voxels, size_t count) {
+    __m256d sums[2] = {{0}}, squares[2] = {{0}};
+    __m256 min = _mm256_loadu_ps(lanes->min), max = _mm256_loadu_ps(lanes->max);
+    __m256i counts = {0};
+    for (size_t at = 0; at < count; at += LANES) {
+        __m256 eight = _mm256_loadu_ps(voxels + at);
+        __m256 finite = _mm256_cmp_ps(eight - eight, (__m256){0}, _CMP_EQ_OQ);
+        min = _mm256_min_ps(_mm256_blendv_ps(_mm256_set1_ps(INFINITY), eight, finite), min);
+        max = _mm256_max_ps(_mm256_blendv_ps(_mm256_set1_ps(-INFINITY), eight, finite), max);
+        counts = _mm256_sub_epi32(counts, (__m256i)finite);
+        eight = _mm256_and_ps(eight, finite);
+        __m256d fours[] = {_mm256_cvtps_pd(_mm256_castps256_ps128(eight)),
+                           _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1))};
+        for (int half = 0; half < 2; half++) {
+            sums[half] += fours[half];
+            squares[half] += fours[half] * fours[half];
+        }
+    }
+    memcpy(lanes->sum, sums, sizeof sums);
+    memcpy(lanes->squares, squares, sizeof squares);
+    _mm256_storeu_ps(lanes->min, min);
+    _mm256_storeu_ps(lanes->max, max);
+    _mm256_storeu_si256((void *)lanes->count, counts);
 }
-VECTORISED(fill_lanes, (Lanes * lanes, const Image *image), (lanes, image))
+#endif
 
 static Summary summarise(const Image *image) {
     Lanes lanes = {.sum = {0}};
     for (size_t lane = 0; lane < LANES; lane++)
         lanes.max[lane] = -(lanes.min[lane] = INFINITY);
-    fill_lanes(&lanes, image);
+    size_t whole = image->count - image->count % LANES;
+    CHOOSE(add_to_lanes)(&lanes, image->voxels, whole);
+    add_to_lanes_portable(&lanes, image->voxels + whole, image->count - whole);
     double sum = 0, squares = 0, count = 0;
     float min = INFINITY, max = -INFINITY;
     for (size_t lane = 0; lane < LANES; lane++) {

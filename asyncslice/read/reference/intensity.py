@@ -8,7 +8,7 @@ from asyncslice.grid import Array
 from asyncslice.read.plan import StepKind
 from asyncslice.read.reference.values import bounded
 
-_LANES = 16
+_LANES = 8
 _TINY = np.float32(1e-7)
 _SMALLEST = np.finfo(np.float32).tiny
 
