@@ -137,14 +137,15 @@ class _Option:
 
 def _joined_index(parts: Sequence[Part], datasets: Sequence[SliceDataset]) -> SliceIndex:
     indices = [one.index for one in datasets]
-    starts = np.cumsum([0, *(len(part.patients) for part in parts)])
-    patients = [
-        start + np.searchsorted(part.patients, index.patients)
-        for start, part, index in zip(starts, parts, indices, strict=False)
-    ]
+    patients, first = [], 0
+    for part, index in zip(parts, indices, strict=True):
+        numbers = np.zeros(len(part.source.patients), np.int32)
+        numbers[part.patients] = first + np.arange(len(part.patients))
+        first += len(part.patients)
+        patients.append(numbers.take(index.patients))
     tiles = [index.tiles for index in indices if index.tiles is not None]
     joined = SliceIndex(
-        np.concatenate(patients).astype(np.int32),
+        np.concatenate(patients),
         np.concatenate([index.slices for index in indices]),
         np.concatenate(tiles) if tiles else None,
     )

@@ -65,7 +65,8 @@ class SliceIndex:
 
     def distinct_patients(self) -> Array:
         """In the order of first appearance."""
-        runs = self.patients[np.flatnonzero(np.diff(self.patients, prepend=-1))]
+        later = self.patients[1:]
+        runs = np.concatenate([self.patients[:1], later[later != self.patients[:-1]]])
         return runs[np.sort(np.unique(runs, return_index=True)[1])]
 
     def patient_ranks(self) -> Array:
