@@ -34,13 +34,18 @@ static int64_t map_class(const Converter *converter, int64_t value) {
 }
 
 static void make_byte_table(Converter *converter) {
+    bool keeps = converter->output->flags & KEEP_UNLISTED;
+    for (int value = 0; keeps && value < 256; value++)
+        converter->byte_table[value] = (uint8_t)value;
+    converter->byte_table_rows = keeps ? 16 : 1;
     converter->has_byte_table = true;
-    for (int value = 0; value < 256; value++) {
-        int64_t mapped = map_class(converter, value);
-        converter->has_byte_table &= mapped >= 0 && mapped < 256;
-        converter->byte_table[value] = (uint8_t)mapped;
-        if (mapped)
-            converter->byte_table_rows = value / 16 + 1;
+    for (int32_t at = 0; at < converter->output->class_count; at++) {
+        ClassEntry entry = converter->classes[at];
+        if (entry.stored < 0 || entry.stored > 255)
+            continue;
+        converter->has_byte_table &= entry.delivered >= 0 && entry.delivered <= 255;
+        converter->byte_table[entry.stored] = (uint8_t)entry.delivered;
+        converter->byte_table_rows = greatest(converter->byte_table_rows, entry.stored / 16 + 1);
     }
 }
 
