@@ -1,4 +1,4 @@
-"""Fast, exact and reproducible 2D slices of 3D medical scans for PyTorch."""
+"""Fast, exact and reproducible slices and patches of 3D medical scans for PyTorch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

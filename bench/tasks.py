@@ -75,12 +75,13 @@ def open_stores(job: Job, figures: Figures) -> Task:
 
     def run() -> None:
         sites = {f"site{number}": asyncslice.SliceDataset(store) for number in range(count)}
-        opened.append(len(asyncslice.concat(sites) if count > 1 else sites["site0"]))
+        # All are kept, or a single store would reuse the last one's memory, which ten cannot.
+        opened.append(asyncslice.concat(sites) if count > 1 else sites["site0"])
 
     run()  # Untimed, since the first call imports modules.
     yield run
-    if opened[1] != (wanted := count * len(asyncslice.SliceDataset(store))):
-        raise Mismatch(f"It opens {opened[1]} slices, not {wanted}.")
+    if len(opened[1]) != (wanted := count * len(asyncslice.SliceDataset(store))):
+        raise Mismatch(f"It opens {len(opened[1])} slices, not {wanted}.")
 
 
 @contextmanager
