@@ -22,10 +22,12 @@ $(VENV)/requirements: requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-# The old kernel goes first, or it would hide a failure to build the new one.
+# The old kernel goes first, or it would hide a failure to build the new one. Where Python may not
+# write bytecode, every worker would compile the package again.
 $(VENV)/installed: $(VENV)/requirements pyproject.toml setup.py $(wildcard $(KERNEL)/*)
 	rm -f asyncslice/read/_kernel*.so
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q asyncslice
 	touch $@
 
 # The C kernel. docs/contributing.md says what each of these needs.
@@ -85,4 +87,5 @@ test-newest test-oldest: test-%: .venv-%/installed $(VENV)/installed
 	.venv-$*/bin/pip install --quiet --upgrade -r .venv-$*/requirements.txt $(ORACLES_$*) \
 		hypothesis pytest pytest-timeout pytest-xdist setuptools
 	.venv-$*/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+	.venv-$*/bin/python -m compileall -q asyncslice
 	touch $@
