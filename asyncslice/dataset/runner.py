@@ -7,11 +7,11 @@ import numpy as np
 
 from asyncslice.grid import Array
 from asyncslice.read.execution import execute
-from asyncslice.read.plan import ChunkError, Chunks, Plan, slice_ranges
+from asyncslice.read.plan import ChunkError, Chunks, DamageError, Plan, slice_ranges
 from asyncslice.sources.base import WAITING_THREADS, Stack
 from asyncslice.store.shard import open_file_limit
 
-# Some threads may each pin that many descriptors at once.
+# A call of the kernel keeps its stacks' files open, and this many threads may each be in one.
 _PINNED_SHARE = 8
 _UNWATCHED = memoryview(bytearray(8)).cast("q")
 _UNUSED = Chunks.of_array(np.zeros((1, 1, 1, 1), np.uint8))
@@ -34,15 +34,14 @@ class Runner:
 
     def run(self, stacks: list[Stack], plan: Plan, *, bypass_cache: bool = False) -> None:
         """Carry out a plan whose `stacks` are yet to be opened."""
-        outputs = plan.outputs
-        most = len(stacks) if len(stacks) <= 32 else max(open_file_limit() // _PINNED_SHARE, 1)
+        most = max(open_file_limit() // _PINNED_SHARE, 1)
         if len(stacks) <= most:
-            return self._run(stacks, plan, bypass_cache)
+            self._run(stacks, plan, bypass_cache)
+            return
         for first in range(0, len(stacks), most):
-            some = outputs[outputs["stack"] // most == first // most]
+            some = plan.outputs[plan.outputs["stack"] // most == first // most]
             some["stack"] -= first
             self._run(stacks[first : first + most], plan._replace(outputs=some), bypass_cache)
-        return None
 
     def advise(self, stacks: list[Stack], plan: Plan) -> None:
         """Have the system fetch a plan's chunks in the background."""
@@ -65,13 +64,17 @@ class Runner:
                 Plan(opened, *plan[1:]), self.progress, bypass_cache=bypass_cache
             )
         except ChunkError as error:
-            cause = error.__cause__ or error
-            raise stacks[plan.outputs["stack"][error.output]].reader.explain(cause) from cause
+            stack, cause = stacks[plan.outputs["stack"][error.output]], error.__cause__ or error
+            if isinstance(cause, DamageError):  # A sample may touch many slices besides its own.
+                index = stack.shape[1] - 1 - error.position if stack.flipped else error.position
+                cause = DamageError(f"in slice {index}, {cause}")
+            raise stack.reader.explain(cause) from error.__cause__
 
     def _open(self, stacks: list[Stack], plan: Plan) -> list[Chunks]:
         fetched = self._fetch(stacks, plan) if any(one.reader.must_fetch for one in stacks) else {}
         opened = [_UNUSED] * len(stacks)
-        for place, sample in dict(plan.outputs[["stack", "sample"]].tolist()[::-1]).items():
+        first_samples = dict(plan.outputs[["stack", "sample"]].tolist()[::-1])
+        for place, sample in first_samples.items():
             self.progress[0] = sample
             opened[place] = stacks[place].reader.chunks(fetched.pop(stacks[place], None))
         return opened
@@ -94,9 +97,8 @@ class Runner:
                     if self._cancelled:
                         raise CancelledError
                     self.progress[0] = sample
-                    fetched.setdefault(stack, {})[position] = self._fetches[
-                        stack, position
-                    ].result()
+                    chunk = self._fetches[stack, position].result()
+                    fetched.setdefault(stack, {})[position] = chunk
             except BaseException:
                 self.cancel()
                 raise

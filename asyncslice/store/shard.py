@@ -90,6 +90,8 @@ class ShardReader:
             except (DamageError, OSError) as error:
                 raise self.explain(error) from error
             chunks = self.ready = Chunks(self._table(index), blob.descriptor, blob)
+            if self._blob is not blob:  # Another thread has closed it meanwhile.
+                self.ready = None
         return chunks
 
     def fetch(self, position: int) -> bytes:
