@@ -18,14 +18,23 @@ MAX_TILES = 10**8
 def make_tiles(source: Source, index: SliceIndex, recipe: Recipe, overlap: float) -> SliceIndex:
     """Each slice's tiles in the order of the slices; in 3D, each patient's."""
     _check(source, index, recipe, overlap)
+    groups = group_by(index.patients)
+    layouts = [recipe.layout(source, index.patients.item(samples[0])) for samples in groups]
+    grids = [[_starts(layout, axis, overlap) for axis in range(3)] for layout in layouts]
+    is_3d = len(recipe.size) == 3
+    total = sum(
+        len(depths if is_3d else samples) * len(rows) * len(columns)
+        for samples, (depths, rows, columns) in zip(groups, grids, strict=True)
+    )
+    if total > MAX_TILES:
+        raise UsageError(
+            f"There would be {total:,} tiles, but the limit is {MAX_TILES:,}. Choose a larger size "
+            "or less overlap."
+        )
     parts: list[tuple[Array, Array, Array]] = [(np.arange(0), np.arange(0), np.zeros((0, 3), int))]
-    total = 0
-    for samples in group_by(index.patients):
-        patient = index.patients.item(samples[0])
-        layout = recipe.layout(source, patient)
-        depth, flipped = layout.stored[0], source.is_flipped(patient)
-        axes = [_starts(layout, axis, overlap) for axis in range(3)]
-        if len(recipe.size) == 3:
+    for samples, layout, axes in zip(groups, layouts, grids, strict=True):
+        depth, flipped = layout.stored[0], source.is_flipped(index.patients.item(samples[0]))
+        if is_3d:
             centres = np.clip(axes[0] + recipe.size[0] // 2, 0, layout.resampled[0] - 1)
             stored = ((centres + 0.5) * layout.step[0] + layout.shift[0]).astype(int)
             slices = _turned(np.clip(stored, 0, depth - 1), depth, flipped)
@@ -34,11 +43,6 @@ def make_tiles(source: Source, index: SliceIndex, recipe: Recipe, overlap: float
             slices = index.slices[samples]
             axes[0] = _turned(slices, depth, flipped)
         each = len(axes[1]) * len(axes[2])
-        total += len(slices) * each
-        if total > MAX_TILES:
-            raise UsageError(
-                f"There would be over {MAX_TILES:,} tiles. Choose a larger size or less overlap."
-            )
         starts = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, 3)
         parts.append((samples.repeat(each), slices.repeat(each), starts))
     samples, slices, starts = map(np.concatenate, zip(*parts, strict=True))
