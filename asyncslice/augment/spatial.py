@@ -12,6 +12,7 @@ from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import MAX_ELASTIC_POINTS
 
+MAX_ZOOM = 100
 _AXES = ("depth", "height", "width")
 
 
@@ -38,6 +39,8 @@ class Crop(Step):
         self._require("foreground", 0, 1)
         if self.classes is not None:
             object.__setattr__(self, "classes", _as_tuple(self.classes))
+            if not self.classes:
+                raise UsageError(f"{self!r}: classes is empty. Name some, or leave it out for all.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Elastic(Step):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("magnitude", 0, 1000)
-        self._require("points", 4, MAX_ELASTIC_POINTS, whole_number("points", self.points))
+        self._require("points", 4, MAX_ELASTIC_POINTS)
+        whole_number("points", self.points, 4)
 
 
 class LinearStep(Step):
@@ -93,10 +97,10 @@ class Rotate(LinearStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.degrees, tuple | list) and len(self.degrees) == 2:
-            object.__setattr__(self, "degrees", tuple(self.degrees))
-            self._require_range(-360, 360, self.degrees)
-        elif self.degrees != "auto":
+        if len(ends := _as_tuple(self.degrees)) == 2:
+            object.__setattr__(self, "degrees", ends)
+            self._require_range(-360, 360, ends)
+        elif not (isinstance(self.degrees, str) and self.degrees == "auto"):
             self._require("degrees", 0, 360)
 
     def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
@@ -140,7 +144,7 @@ class Scale(LinearStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_range(0.01, 100, (self.low, self.high))
+        self._require_range(1 / MAX_ZOOM, MAX_ZOOM, (self.low, self.high))
 
     def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
         matrices: Array = np.eye(3) / between(self.low, self.high, uniform[:, :1, None])
@@ -175,7 +179,7 @@ class Flip(LinearStep):
         own = _AXES[-dimensions:]
         chosen = set()
         for axis in own if self.axes is None else self.axes:
-            is_number = isinstance(axis, int) and -dimensions <= axis < dimensions
+            is_number = type(axis) is int and -dimensions <= axis < dimensions
             if not (is_number or axis in own):
                 raise UsageError(f"{self!r}: the sample's axes are {own}, and not {axis!r}.")
             chosen.add(own[axis] if isinstance(axis, int) else axis)
@@ -198,4 +202,5 @@ def _about(axis: int, angles: Array) -> Array:
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

@@ -19,14 +19,16 @@ class Step:
         if getattr(self, "in_plane", False) not in (True, False, "auto"):
             raise UsageError(f'{self!r}: in_plane must be True, False or "auto".')
 
-    def _require(self, name: str, least: float, most: float, value: Any = None) -> None:
-        value = getattr(self, name) if value is None else value
+    def _require(self, name: str, least: float, most: float) -> None:
+        self._require_value(name, getattr(self, name), least, most)
+
+    def _require_value(self, name: str, value: Any, least: float, most: float) -> None:
         if not isinstance(value, Real) or not least <= float(value) <= most:
             raise UsageError(f"{self!r}: {name} must be a number from {least:g} to {most:g}.")
 
-    def _require_range(self, least: float, most: float, ends: tuple[Any, Any]) -> None:
+    def _require_range(self, least: float, most: float, ends: tuple[Any, ...]) -> None:
         for name, value in zip(("low", "high"), ends, strict=True):
-            self._require(name, least, most, value)
+            self._require_value(name, value, least, most)
         if ends[0] > ends[1]:
             raise UsageError(f"{self!r}: the range is reversed. Give the lower end first.")
 

@@ -35,7 +35,7 @@ class MedianSpacing(NamedTuple):
 
 def median_spacing(source: Source, patients: Array) -> MedianSpacing | None:
     """That of some patients, axis by axis."""
-    spacings = [_stored_spacing(source, patient) for patient in patients.tolist()]
+    spacings = [_voxel_size(_stack_affine(source, patient)) for patient in patients.tolist()]
     return MedianSpacing(*np.median(spacings, axis=0).tolist()) if spacings else None
 
 
@@ -91,7 +91,7 @@ class Layout:
     @cached_property
     def affine(self) -> Array:
         """From the stored (column, row, position, 1) to RAS millimetres."""
-        return self._source.geometry(self._patient).stack_affine(str(self._source.plane))
+        return _stack_affine(self._source, self._patient)
 
     @cached_property
     def basis(self) -> Array:
@@ -104,12 +104,12 @@ class Layout:
         return np.linalg.cholesky(axes.T @ axes).T[::-1, ::-1]
 
     def _respace(self, spacing: Spacing) -> None:
-        old = np.linalg.norm(self.affine[:3, 2::-1], axis=0)
+        old = _voxel_size(self.affine)
         step = np.array([new or kept for new, kept in zip(spacing, old, strict=True)]) / old
         if not (1 / _MAX_RATIO <= step.min() <= step.max() <= _MAX_RATIO):
             raise UsageError(
-                f"The spacing {spacing} is over {_MAX_RATIO} times finer or coarser than that of "
-                f"{self.name}, {tuple(old.round(6).tolist())}. Give it in millimetres."
+                f"The spacing {tuple(spacing)} is over {_MAX_RATIO} times finer or coarser than "
+                f"that of {self.name}, {tuple(old.round(6).tolist())}. Give it in millimetres."
             )
         self.step = np.where(abs(step - 1) < _SAME_SPACING, 1, step)
         sides = np.where(self.step == 1, self.stored, self.stored * old / (step * old))
@@ -131,7 +131,10 @@ def central_start(length: Array, size: Array) -> Array:
     return start
 
 
-def _stored_spacing(source: Source, patient: int) -> Array:
-    affine = source.geometry(patient).stack_affine(str(source.plane))
+def _stack_affine(source: Source, patient: int) -> Array:
+    return source.geometry(patient).stack_affine(str(source.plane))
+
+
+def _voxel_size(affine: Array) -> Array:
     spacing: Array = np.linalg.norm(affine[:3, 2::-1], axis=0)
     return spacing

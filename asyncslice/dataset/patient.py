@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from asyncslice.checks import require_known
 from asyncslice.dataset.field import Field
 from asyncslice.dataset.foreground_search import search_outputs
 from asyncslice.dataset.placement import make_frame
 from asyncslice.dataset.recipe import Recipe
+from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import NEIGHBOURS
 from asyncslice.sources.base import Source
@@ -70,8 +70,11 @@ class Patient:
     def search(self) -> tuple[Array, Array]:
         """The outputs and class table that find a labelled voxel in a slice."""
         name = self._source.labels[0]
-        where = f"patient {self.id!r}, which Crop(foreground=...) needs one of"
-        require_known("label field", name, self._stacks, where)
+        if name not in self._stacks:
+            raise UsageError(
+                f"Patient {self.id!r} has no field {name!r} for Crop to centre on. Use "
+                "foreground=0, or name the label map with labels=."
+            )
         ignore = self._source.ignore_values.get(name)
         outputs, classes = search_outputs(self._stacks[name], self._recipe.crop_classes, ignore)
         outputs["stack"] = list(self._stacks).index(name)

@@ -9,10 +9,10 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from asyncslice.augment import Crop, Elastic, Flip, Step
+from asyncslice.augment import Crop, Step
 from asyncslice.augment.intensity import IntensityStep
 from asyncslice.checks import listing, names, require_known, whole_number
-from asyncslice.dataset.classes import ClassesOption, class_values, label_field
+from asyncslice.dataset.classes import ClassesOption
 from asyncslice.dataset.layout import (
     MAX_SAMPLE_VOXELS,
     Layout,
@@ -22,6 +22,7 @@ from asyncslice.dataset.layout import (
     require_voxels,
 )
 from asyncslice.dataset.normalization import Rule, is_statistics, parse_rules
+from asyncslice.dataset.step_checks import check_steps, crop_classes
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.sources.base import Source
@@ -173,6 +174,7 @@ def make_recipe(
         raise UsageError(
             f"dtypes must map fields to types, as in {{'image': 'int16'}}: {dtypes!r}."
         )
+    check_steps(source, steps, size)
     wanted = names(options.get("attributes") or ())
     attributes, geometry = _attributes(source, patients, wanted, columns)
     recipe = Recipe(
@@ -187,7 +189,7 @@ def make_recipe(
         attributes=attributes,
         geometry=geometry,
         steps=steps,
-        crop_classes=_check_steps(source, steps, size),
+        crop_classes=crop_classes(source, steps),
     )
     _check_together(source, recipe)
     if len(patients) and geometry:
@@ -212,6 +214,9 @@ def _check_together(source: Source, recipe: Recipe) -> None:
         raise UsageError("spacing and resize both set the voxel size. Give only one of them.")
     if recipe.context and len(recipe.size) == 3:
         raise UsageError("context is for slices. A 3D size has its neighbours already.")
+    if recipe.context:
+        stacked = (2 * recipe.context + 1, *recipe.size)
+        require_voxels(f"A sample with context={recipe.context}", stacked, MAX_SAMPLE_VOXELS)
     for name, dtype in recipe.dtypes.items():
         is_image = name not in source.labels and name in (recipe.fields or [name])
         if recipe.intensity_steps and is_image and dtype.kind != "f":
@@ -219,30 +224,6 @@ def _check_together(source: Source, recipe: Recipe) -> None:
                 f"{recipe.intensity_steps[0][1]!r} gives values that do not fit {dtype}. Give "
                 f"{name!r} a floating type in dtypes."
             )
-
-
-def _check_steps(source: Source, steps: Sequence[Step], size: tuple[int, ...]) -> list[int] | None:
-    """Refuse steps that cannot be honoured, and give the classes of the `Crop`."""
-    classes = None
-    for step in steps:
-        if not isinstance(step, Step) or type(step) is Step:
-            raise UsageError(
-                f"augment takes steps from asyncslice.augment, such as Flip(), not {step!r:.80}. "
-                "Unpack a list of them with *, and pass a function of your own to dataset.map."
-            )
-        if isinstance(step, Crop | Elastic) and sum(type(one) is type(step) for one in steps) > 1:
-            raise UsageError(f"A dataset takes one {type(step).__name__}. Leave the others out.")
-        if isinstance(step, Flip):
-            step.mirrored(max(len(size), 2))
-        if not isinstance(step, Crop):
-            continue
-        if not size:
-            raise UsageError("Crop needs the window's size: use with_options(size=...) first.")
-        if step.foreground and not source.labels:
-            raise UsageError(f"{source.name} has no labels to centre on. Use foreground=0.")
-        if step.classes is not None:
-            classes = class_values(source, label_field(source), step.classes)
-    return classes
 
 
 def _attributes(
@@ -347,7 +328,8 @@ def _dtype(field: str, value: Any) -> np.dtype[Any]:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, tuple | list | np.ndarray) else None
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    return len(value) if is_array or isinstance(value, tuple | list) else None
 
 
 def _is_word(value: Any, word: str) -> bool:
