@@ -105,6 +105,7 @@ class AsyncSliceLoader:
         if isinstance(dataset_or_store, str | os.PathLike):
             dataset_or_store = SliceDataset(dataset_or_store)
         self.dataset = require_dataset(dataset_or_store, "Without a path or URL, AsyncSliceLoader")
+        options.warn_of_own_getitem(self.dataset)
         self._fixed: dict[str, Any] = {
             "batched": batch_size is not None,
             "context": options.find_context(multiprocessing_context, num_workers),
