@@ -1,8 +1,8 @@
 """Writing small DICOM series, SEG and RTSTRUCT files with pydicom and highdicom."""
 
-import highdicom
 import numpy as np
 import pydicom
+import pytest
 from format_support import AFFINE, LPS, SCAN
 from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
@@ -103,6 +103,7 @@ def make_enhanced(series, order):
 
 def make_seg(series, masks, kind="BINARY", **options):
     """highdicom's SEG of (x, y, z) masks by name. It leaves out the frames that are empty."""
+    highdicom = pytest.importorskip("highdicom", reason="it writes the SEG files")
     descriptions = [
         highdicom.seg.SegmentDescription(number, name, codes.SCT.Organ, codes.SCT.Liver, "MANUAL")
         for number, name in enumerate(masks, 1)

@@ -15,7 +15,6 @@ from format_support import (
     write_nifti,
 )
 from pydicom import uid
-from scipy.spatial import ConvexHull, Delaunay
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.dicom.rtstruct import fill_polygons
@@ -100,11 +99,12 @@ def test_nested_regions_can_go_to_fields_of_their_own(tmp_path):
 
 
 def test_filling_takes_the_pixels_whose_centres_are_inside():
+    spatial = pytest.importorskip("scipy.spatial", reason="it is the oracle")
     rng, centres = np.random.default_rng(0), np.moveaxis(np.mgrid[:20, :16], 0, -1)
     for _ in range(8):
         points = rng.uniform(-5, 25, (8, 2))
-        inside = Delaunay(points).find_simplex(centres) >= 0
-        filled = fill_polygons([points[ConvexHull(points).vertices]], 20, 16)
+        inside = spatial.Delaunay(points).find_simplex(centres) >= 0
+        filled = fill_polygons([points[spatial.ConvexHull(points).vertices]], 20, 16)
         np.testing.assert_array_equal(filled, inside.T)
 
 

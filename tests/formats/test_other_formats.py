@@ -154,14 +154,14 @@ def assert_overlays(prediction, source):
     np.testing.assert_array_equal(sitk.GetArrayFromImage(found), sitk.GetArrayFromImage(source))
 
 
-@pytest.mark.parametrize("ending", [".nrrd", ".mhd", "", ".dcm", ".mgz", ".nii.zarr"])
+@pytest.mark.parametrize("ending", [".nrrd", ".mhd", "", ".dcm", ".mgz", ".nii.zarr", ".ome.zarr"])
 def test_predictions_overlay_the_source_in_simpleitk(tmp_path, ending):
     for number in (0, 13, 46):
-        volume = reordered(SCAN, OBLIQUE, ORDERS[number])
+        volume = reordered(SCAN, AFFINE if ending == ".ome.zarr" else OBLIQUE, ORDERS[number])
         source = WRITERS[ending](tmp_path / f"p{number}{ending}", *volume)
         convert(source, tmp_path / f"{number}")
         echo(SliceDataset(tmp_path / f"{number}"), tmp_path / "out")
-        if ending in (".mgz", ".nii.zarr"):  # SimpleITK reads neither.
+        if ending in (".mgz", ".nii.zarr", ".ome.zarr"):  # SimpleITK reads none of these.
             source = write_itk(tmp_path / "twin.mha", *volume)
         elif ending == ".dcm":  # It takes frames in the file's order, even against the normal.
             source = write_dicom(tmp_path / f"twin{number}", *volume)
