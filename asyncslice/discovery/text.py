@@ -30,7 +30,9 @@ def read_text(path: Path, limit: int, notes: list[str]) -> str:
     encoding = (
         chardet.detect(
             data,
-            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC,
+            # chardet takes a table with a few Western names, such as Søren, for Baltic.
+            exclude_encodings=["cp1257"],
             max_bytes=limit,
             prefer_superset=True,
             compat_names=False,

@@ -22,7 +22,7 @@ SAVED = {
     "utf-16": TABLE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without bom": TABLE.encode("utf-16-be"),
     "windows": TABLE.replace("\n", "\r\n").encode("cp1252"),
-    "mac": TABLE.replace("\n", "\r").encode(),
+    "mac": TABLE.replace("\n", "\r").encode("mac_roman"),
     "decomposed": unicodedata.normalize("NFD", TABLE).encode(),
     "header": TABLE.replace("patient,image,label,age", " Patient ID , IMAGE,Label ,Age").encode(),
     "subject": TABLE.replace("patient", "Subject").encode(),
@@ -57,7 +57,10 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, variant):
     np.testing.assert_array_equal(slices(store, "José M"), expected)
 
 
-@pytest.mark.parametrize(("page", "name"), [("cp1251", "Иванов"), ("gbk", "王伟")])
+@pytest.mark.parametrize(
+    ("page", "name"),
+    [("cp1251", "Иванов"), ("gbk", "王伟"), ("cp1252", "Muñoz"), ("mac_roman", "José")],
+)
 def test_a_code_page_is_read_and_named(tmp_path, page, name):
     save(tmp_path / f"{name}.nii")
     (tmp_path / "list.csv").write_text(f"id;image\n{name};{name}.nii\n", page)
@@ -66,8 +69,17 @@ def test_a_code_page_is_read_and_named(tmp_path, page, name):
     assert "was read as" in cohort.notes[0]
 
 
-def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(manifest):
-    manifest.write_bytes(TABLE.encode("mac_roman"))
+@pytest.mark.parametrize("site", ["Søren", "François", "Muñoz", "João", "Hélène"])
+def test_one_western_name_in_a_windows_file_keeps_its_accents(manifest, site):
+    manifest.write_text(f"id,image,site\na,scans/a.nii,{site}\nb,scans/a_seg.nii,Leeds\n", "cp1252")
+    assert discover(manifest).cases[0].attributes == {"site": site}
+
+
+@pytest.mark.parametrize(("page", "name"), [("cp1250", "Łęcka"), ("cp932", "山田")])
+def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(tmp_path, page, name):
+    save(tmp_path / f"{name}.nii")
+    manifest = tmp_path / "list.csv"
+    manifest.write_text(f"id;image\n{name};{name}.nii\n", page)
     with pytest.raises(ConversionError, match="does not exist.*was read as .*save it as UTF-8"):
         discover(manifest)
 
