@@ -7,17 +7,36 @@ import re
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str, *, lines: bool = False) -> str:
-    """`text` with its control characters written as escapes. `lines` keeps its line breaks."""
-    parts = text.split("\n") if lines else [text]
-    return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], part) for part in parts)
+class Lines(str):
+    """A message whose line breaks are its own, and not those of a path or an id in it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, *lines: str) -> "Lines":
+        """One line of each text, or several where that is `Lines` itself."""
+        return cls("\n".join(map(printable, lines)))
+
+    @classmethod
+    def headed(cls, heading: str, message: str) -> "Lines":
+        """`heading: message`. An f-string would give a plain string, whose breaks are escaped."""
+        return cls(f"{printable(heading)}: {printable(message)}")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written as escapes."""
+    if isinstance(text, Lines):
+        return text
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _Printable(Exception):
     """Messages quote ids, class names and paths, and end up in a terminal."""
 
     def __str__(self) -> str:
-        return printable(super().__str__(), lines=True)
+        if len(self.args) == 1 and isinstance(self.args[0], Lines):
+            return self.args[0]
+        return printable(super().__str__())
 
 
 class AsyncSliceError(_Printable):
@@ -34,6 +53,10 @@ class StoreError(AsyncSliceError):
 
 class WorkerError(AsyncSliceError, RuntimeError):
     """A worker could not start, kept dying or did not answer in time."""
+
+    def __str__(self) -> str:
+        # It may quote a traceback.
+        return Lines.of(*Exception.__str__(self).split("\n"))
 
 
 class UsageError(AsyncSliceError, ValueError):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from nibabel import orientations
 
-from asyncslice.errors import ConversionError
+from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.grids import describe_sizes, is_regular
 from asyncslice.formats.nifti.header import make_header
 from asyncslice.formats.scan import Scan
@@ -23,9 +23,9 @@ _nibabel: Any = orientations  # Its functions have no type hints.
 def orient_grid(image: Scan, orient: str) -> Geometry:
     """The grid on which a patient is stored. It knows every plane."""
     if not is_regular(image.affine):
+        problem = "has an affine that is singular or not finite, so its axes have no direction:"
         raise ConversionError(
-            f"{image.path} has an affine that is singular or not finite, so its axes have no "
-            f"direction:\n{describe_grid(image)}\nRepair its header."
+            Lines.of(f"{image.path} {problem}", describe_grid(image), "Repair its header.")
         )
     to_world = _nibabel.io_orientation(image.affine)
     orientation = _UNCHANGED
@@ -79,7 +79,7 @@ def sliver_warning(geometry: Geometry, plane: str, planes: tuple[str, ...]) -> s
     )
 
 
-def describe_grid(scan: Scan) -> str:
+def describe_grid(scan: Scan) -> Lines:
     """A file's shape, spacing and affine, as indented lines."""
     name = Path(*scan.path.parts[-2:])
     summary = f"    {name}: shape {describe_sizes(scan.shape)}"
@@ -89,7 +89,7 @@ def describe_grid(scan: Scan) -> str:
     if not scan.placed:
         summary += " (blank header: no orientation)"
     rows = ["    " + "".join(f"{value:12.4f}" for value in row) for row in scan.affine[:3]]
-    return "\n".join([summary, *rows])
+    return Lines.of(summary, *rows)
 
 
 def _integers(orientation: Array) -> Orientation:

@@ -16,7 +16,7 @@ from asyncslice.alignment.orientation import (
     reoriented_grid,
 )
 from asyncslice.discovery.cases import Case, FieldSource
-from asyncslice.errors import ConversionError
+from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.grids import coincide, is_regular
 from asyncslice.formats.readers import data_files, inspect
 from asyncslice.formats.scan import Scan
@@ -113,8 +113,12 @@ class CaseGrid:
                 "pass --trust-voxel-order."
             )
         return ConversionError(
-            f"{scan.path} is not on the grid of {self.image.path}.\n"
-            f"{describe_grid(self.image)}\n{describe_grid(scan)}\n{remedy}"
+            Lines.of(
+                f"{scan.path} is not on the grid of {self.image.path}.",
+                describe_grid(self.image),
+                describe_grid(scan),
+                remedy,
+            )
         )
 
 

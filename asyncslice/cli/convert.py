@@ -14,7 +14,7 @@ from asyncslice.cli.terminal import FAILED, Version, counted, echo, report
 from asyncslice.conversion import ConversionSummary
 from asyncslice.conversion.dask import dask_executor
 from asyncslice.discovery import FieldSource
-from asyncslice.errors import AsyncSliceWarning, printable
+from asyncslice.errors import AsyncSliceWarning, Lines
 
 _SKIPPED_SOME = 3
 _INTERRUPTED = 130
@@ -163,7 +163,7 @@ def print_summary(summary: ConversionSummary, dry_run: bool = False) -> None:
     for warning in summary.warnings:
         report("Warning", warning)
     for patient, problem in summary.failures.items():
-        report("Failed", f"{printable(patient)}: {problem}")
+        report("Failed", Lines.headed(patient, problem))
     parts = [f"{len(summary.converted)} {'to convert' if dry_run else 'converted'}"]
     if summary.unchanged:
         parts.append(f"{len(summary.unchanged)} unchanged")

@@ -61,7 +61,7 @@ def echo(line: str) -> None:
 def report(kind: str, message: str) -> None:
     """Print a note, warning or error. Lines are never wrapped, so paths and commands copy whole."""
     prefix = typer.style(f"{kind}:", fg=_COLOURS.get(kind), bold=True)
-    typer.echo(f"{prefix} {printable(message, lines=True)}", err=kind in _COLOURS)
+    typer.echo(f"{prefix} {printable(message)}", err=kind in _COLOURS)
 
 
 def counted(number: int, noun: str) -> str:

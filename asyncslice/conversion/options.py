@@ -11,7 +11,7 @@ from asyncslice.alignment import ReadOptions
 from asyncslice.discovery import FieldPatterns
 from asyncslice.discovery.discover import absolute, parse_labels
 from asyncslice.discovery.patterns import parse_patterns
-from asyncslice.errors import ConversionError, UsageError
+from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.encoding import from_json
 
@@ -151,8 +151,12 @@ class Options:
             planes = _repeated("--plane", list(dict.fromkeys(stored.planes + self.planes)))
             remedy += f" To keep the stored planes and add to them, pass {shlex.join(planes)}."
         raise ConversionError(
-            f"{store} was converted with other options.\n"
-            f"  stored: {stored._command()}\n  now:    {self._command()}\n{remedy}"
+            Lines.of(
+                f"{store} was converted with other options.",
+                f"  stored: {stored._command()}",
+                f"  now:    {self._command()}",
+                remedy,
+            )
         )
 
     def _command(self) -> str:

@@ -12,7 +12,7 @@ from asyncslice.conversion.cohort import find_cohort
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.progress import progress_bar
 from asyncslice.discovery import Case
-from asyncslice.errors import ConversionError, StoreError, printable
+from asyncslice.errors import ConversionError, Lines, StoreError
 from asyncslice.grid import Array
 from asyncslice.store.receipt import decode_receipt
 from asyncslice.store.records import PatientRecord
@@ -47,10 +47,10 @@ class Verification:
     def fail(self, owner: str, key: str, error: BaseException) -> None:
         """Note a file that did not pass."""
         if isinstance(error, FileNotFoundError):
-            self.damage.append(f"{printable(owner)}: {key}: the file is missing")
+            self.damage.append(f"{owner}: {key}: the file is missing")
         else:
             kind = self.unread if isinstance(error, OSError) else self.damage
-            kind.append(f"{printable(owner)}: {key}: {error}")
+            kind.append(f"{owner}: {key}: {error}")
 
 
 def verify(
@@ -68,11 +68,9 @@ def verify(
         stored = set(catalog.patients)
         for patient in sorted(stored - cases.keys()):
             problem = cohort.failures.get(patient, "it is no longer in the source.")
-            total.differences.append(f"{printable(patient)}: {problem}")
+            total.differences.append(Lines.headed(patient, problem))
         for patient in sorted((cases.keys() | cohort.failures.keys()) - stored):
-            total.differences.append(
-                f"{printable(patient)}: it is in the source, but not in the store."
-            )
+            total.differences.append(f"{patient}: it is in the source, but not in the store.")
 
     def check(patient: int) -> Verification:
         record = catalog.record(patient)
@@ -113,7 +111,7 @@ def _verify_patient(
             try:
                 voxels = _source_voxels(record, case, name, reading)
             except ConversionError as error:
-                result.differences.append(f"{printable(record.id)}: {error}")
+                result.differences.append(Lines.headed(record.id, str(error)))
         for plane, shard in entry.shards.items():
             try:
                 unequal = _read_shard(store, record, name, plane, voxels, requests)
@@ -124,7 +122,7 @@ def _verify_patient(
             result.chunks += len(shard.checksums)
             if unequal:
                 result.differences.append(
-                    f"{printable(record.id)}: {name!r} differs from the source in {unequal} of its "
+                    f"{record.id}: {name!r} differs from the source in {unequal} of its "
                     f"{len(shard.checksums)} {plane} slices."
                 )
     return result

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from asyncslice.errors import ConversionError
+from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.scan import Scan
 
 Attributes = dict[str, str | int | float | bool | None]
@@ -81,8 +81,10 @@ class Cohort:
 
 def failure_error(failures: Mapping[str, str], remedy: str = "") -> ConversionError:
     """One error that lists the patients that cannot be read."""
-    lines = [f"  {patient}: {problem}" for patient, problem in sorted(failures.items())]
+    lines: list[str] = [
+        Lines.headed(f"  {patient}", problem) for patient, problem in sorted(failures.items())
+    ]
     if len(lines) > _LISTED_FAILURES:
         lines[_LISTED_FAILURES:] = [f"  ... and {len(lines) - _LISTED_FAILURES} more."]
     count = "1 patient" if len(failures) == 1 else f"{len(failures)} patients"
-    return ConversionError("\n".join([f"{count} cannot be read:", *lines, remedy]).rstrip())
+    return ConversionError(Lines.of(f"{count} cannot be read:", *lines, *filter(None, [remedy])))

@@ -28,7 +28,7 @@ from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.patterns import FieldPatterns, Pattern, match_patterns, parse_patterns
 from asyncslice.discovery.roles import choose_labels
 from asyncslice.discovery.walk import Listing, unusable, walk
-from asyncslice.errors import ConversionError, UsageError
+from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.formats.names import extension, is_unreadable, stem
 
 _TABLES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
@@ -160,7 +160,8 @@ def _read_folder(
     except ConversionError as error:
         if not listing.dicom:
             raise
-        raise ConversionError(f"{error} To read the DICOM alone, pass --series image=CT.") from None
+        remedy = "To read the DICOM alone, pass --series image=CT."
+        raise ConversionError(Lines.of(str(error), remedy)) from None
     warn_of_left_out(pairing, listing, _TAKE_IN)
     return pairing
 

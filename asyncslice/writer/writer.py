@@ -14,7 +14,7 @@ import numpy as np
 
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.dataset import SliceDataset
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import AsyncSliceWarning, Lines, UsageError
 from asyncslice.sources.base import Source
 from asyncslice.store.naming import file_stems
 from asyncslice.writer.files import file_names, is_prediction, save_volume
@@ -248,7 +248,7 @@ class VolumeWriter:
             "A whole pass is needed, without drop_last or a sampler that skips samples. On several "
             'ranks, use dataset.shard(n, i, by="patient") and a loader with world_size=1.'
         )
-        return "\n".join(lines)
+        return Lines.of(*lines)
 
 
 def _relative_paths(source: Source) -> dict[str, Path]:

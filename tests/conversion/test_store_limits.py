@@ -2,6 +2,7 @@
 
 import base64
 import os
+import pickle
 import shutil
 import sys
 import zlib
@@ -179,3 +180,27 @@ def test_names_on_disk_stay_as_released():
     assert stems == {**folders, **{name: name for name in ("Åsa 1", "con", "zarr.json")}}
     for name in ("a\x7f", "a\x9b", "a\u202eb", "a\udcff"):
         assert file_stems([name])[name].isprintable()
+
+
+def test_a_line_break_in_a_path_is_told_from_those_of_a_message(tmp_path):
+    source, store = tmp_path / "in\nNote: one", tmp_path / "store\nNote: two"
+    save(source / "images/a\nNote: three.nii")
+    save(source / "labels/a\nNote: three.nii", noise((3, 3, 3), "uint8"), np.eye(4))
+    save(source / "images/b.nii")
+    save(source / "labels/b.nii")
+    with pytest.raises(ConversionError) as error:
+        convert(source, store)
+    with pytest.warns(AsyncSliceWarning) as caught:
+        convert(source, store, skip_errors=True)
+    commands = [["convert", source, store], ["convert", source, store, "--skip-errors"]]
+    texts = [command(*arguments).err for arguments in commands]
+    texts += [
+        str(error.value),
+        str(pickle.loads(pickle.dumps(error.value))),
+        str(caught[0].message),
+    ]
+    for text in texts:
+        assert "\nNote" not in text and r"a\nNote: three.nii" in text
+        assert "\n    labels/a" in text  # The grids still stand on lines of their own.
+    other = command("convert", source, store, "--orient", "LPS").err
+    assert "\nNote" not in other and "\n  stored: " in other

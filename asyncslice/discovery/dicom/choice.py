@@ -10,7 +10,7 @@ from asyncslice.discovery.accounting import some
 from asyncslice.discovery.dicom.patients import Patient, group_patients, name_patients
 from asyncslice.discovery.dicom.selectors import Selector, is_like, matching, simplest_text
 from asyncslice.discovery.pairing import Pairing
-from asyncslice.errors import ConversionError, UsageError
+from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.formats.dicom.series import ANNOTATIONS, Series, find_series
 from asyncslice.formats.scan import Scan
 
@@ -158,7 +158,7 @@ class _Chooser:
             problem = "It has no image series. Add that, or remove the patient. It has"
         else:
             problem = f"{selector} matches none of its image series. It has"
-        raise ConversionError(f"{problem}:{_lines(patient.series)}")
+        raise ConversionError(_with_lines(f"{problem}:", patient.series))
 
     def _annotations(
         self, field: str, patient: Patient, images: dict[Series, Scan]
@@ -254,14 +254,14 @@ def _several(selector: Selector, found: list[Series], among: list[Series]) -> Co
         remedy += f", or merge them with {Selector('label', '*')}"
     what = "SEG and RTSTRUCT files" if selector == _ONLY_LABEL else "image series"
     start = f"{selector} matches" if selector.series else "It has"
-    return ConversionError(f"{start} {len(found)} {what}. {remedy}:{_lines(found)}")
+    return ConversionError(_with_lines(f"{start} {len(found)} {what}. {remedy}:", found))
 
 
-def _lines(found: list[Series]) -> str:
+def _with_lines(heading: str, found: list[Series]) -> Lines:
     lines = [f"{_with_size(series)} in {series.path}" for series in found]
     if len(lines) > _LISTED_SERIES:
         lines[_LISTED_SERIES:] = [f"... and {len(lines) - _LISTED_SERIES} more."]
-    return "".join(f"\n    {line}" for line in lines)
+    return Lines.of(heading, *(f"    {line}" for line in lines))
 
 
 def _with_size(series: Series) -> str:

@@ -13,7 +13,7 @@ from asyncslice.discovery.names import common_start, is_label_name, is_role, may
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.patterns import Pattern, match_patterns
 from asyncslice.discovery.walk import Listing, unwrapped
-from asyncslice.errors import ConversionError
+from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.names import extension
 
 _MOST_PATTERNS = 8
@@ -75,7 +75,7 @@ def refusal(
     if each_file is not None and not (suggestion and suggestion.has_labels):
         each = shlex.quote(f"image={(each_file / '{patient}').as_posix()}")
         advice.append(f"To take each file as a patient, pass --field {each}.")
-    return ConversionError("\n".join([*lines, " ".join([*advice, "Check with --dry-run."])]))
+    return ConversionError(Lines.of(*lines, " ".join([*advice, "Check with --dry-run."])))
 
 
 def _try(listing: Listing, wrapper: Path, groups: Groups, survey: Survey) -> Suggestion | None:
