@@ -90,3 +90,17 @@ def _class_change(known: StoreSettings, cohort: Cohort, name: str) -> str:
     if stored is not None and stored != ignore and (ignore is not None or str(stored) in names):
         return f"has {stored} as the ignore value of {name!r}, but the source does not"
     return ""
+
+
+def reinterpretations(known: StoreSettings, now: StoreSettings, cohort: Cohort) -> list[str]:
+    """Warnings of the label fields whose voxels stay, but give samplers other classes."""
+    return [
+        f"The channels of {name!r} now count as its classes, since it is one-hot in every patient. "
+        "Samplers and filters see other classes and another foreground than before."
+        for name in sorted(now.one_hot.keys() - known.one_hot.keys())
+    ] + [
+        f"The source marks the value {value} of {name!r} as `ignore`, so it no longer counts as a "
+        "class or as foreground."
+        for name, value in cohort.ignore_values.items()
+        if name in known.labels and name not in known.ignore_values
+    ]

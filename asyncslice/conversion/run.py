@@ -57,6 +57,8 @@ class Run:
             self._warn_of_losses(existing)
         self._channels = (existing.channels if existing else {}) | self.plan.channels
         self._settings = self._first_settings(known)
+        # Only a store that was whole can have been trained on.
+        self._published = known if existing and existing.patients else None
         self._converted: list[PatientRecord] = []
         self._marked: dict[str, Any] | None = None
 
@@ -189,6 +191,10 @@ class Run:
         one_hot = labels.find_one_hot(self._settings, records)
         self._settings = replace(self._settings, one_hot=one_hot, conversion=self._conversion())
         self.notes += labels.describe_settings(self._settings, records)
+        if self._published:
+            self._warnings += reruns.reinterpretations(
+                self._published, self._settings, self._cohort
+            )
         catalog = encode_catalog(self._settings, records)
         unlisted = self._folder.patient_folders(excluding={record.folder for record in records})
         if self._overwrite:

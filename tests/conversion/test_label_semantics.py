@@ -227,5 +227,7 @@ def test_a_rerun_counts_the_channels_of_a_store_that_has_not(tmp_path, store, mo
         patch.setattr("asyncslice.conversion.counting.may_be_one_hot", lambda *_: False)
         convert(source, store)
     assert classes_by_slice(store) == [(1,)] * 4
-    assert convert(source, store).converted == ["a"]
+    with pytest.warns(AsyncSliceWarning, match="channels of 'label' now count as its classes"):
+        assert convert(source, store).converted == ["a"]
     assert (classes_by_slice(store), catalog(store).version) == ([(), (1,), (1, 2), ()], 1)
+    assert convert(source, store).warnings == []
