@@ -100,10 +100,13 @@ def discover(
     if table is not None:
         cohort = join_table(cohort, table)
     if cohort.failures and not (skip_errors and cohort.cases):
-        remedy = f"The source was read as: {cohort.layout}. If that is wrong, describe it with "
-        raise failure_error(
-            cohort.failures, remedy + "--field NAME=PATTERN." if path.is_dir() else ""
+        remedy = (
+            f"The source was read as: {cohort.layout}. If that is wrong, describe it with --field "
+            "NAME=PATTERN."
         )
+        # A DICOM patient's failure lists its series, and how to choose among them.
+        was_detected = path.is_dir() and not patterns and not cohort.listing
+        raise failure_error(cohort.failures, remedy if was_detected else "")
     return cohort
 
 

@@ -202,8 +202,10 @@ class _Chooser:
                 drawn_on = "" if image is None else image.first.modality
                 example = Selector("label", group[0].first.modality, drawn_on)
                 pairing.warnings.append(f"{text} To take such a mask, pass {example}.")
-            else:
+            elif kinds <= {"scout", "report"} or (kinds & {*ANNOTATIONS} and not self._wants_label):
                 pairing.notes.append(text)
+            else:
+                pairing.warnings.append(f"{text} --series NAME=SELECTOR takes in any series.")
         modalities = {one.first.modality for one, uses in self._uses.items() if "image" in uses}
         if self._images == [_ONLY_IMAGE] and len(modalities) > 1:
             pairing.warnings.append(

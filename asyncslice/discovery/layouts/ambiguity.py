@@ -106,6 +106,8 @@ def _try(listing: Listing, wrapper: Path, groups: Groups, survey: Survey) -> Sug
     cohort = pairing.finish(names, allow_unlabelled=True)
     if not cohort.cases or not intended.issuperset(pairing.files("image")):
         return None
+    if labels and all(case.fields.keys() == {"image"} for case in cohort.cases):
+        return None
     arguments = [word for pattern in patterns for word in ("--field", str(pattern))]
     if len(names) > 1:
         arguments += [word for name in names for word in ("--label", name)]

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from asyncslice.discovery.layouts.patient_folders import (
     pair_one_patient,
     pair_patient_folders,
 )
-from asyncslice.discovery.names import is_image_name, is_label_name, is_role
+from asyncslice.discovery.names import is_image_name, is_label_name, is_role, split_modality
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing
 from asyncslice.errors import ConversionError
@@ -55,6 +56,7 @@ def detect_layout(listing: Listing, by_frame: bool, keep_roles: bool) -> Pairing
         pairing = found
     if pairing.fields == ["image"]:
         _warn_of_empty_labels(listing, pairing)
+    _warn_of_modalities(pairing)
     return pairing
 
 
@@ -180,6 +182,20 @@ def _warn_of_empty_labels(listing: Listing, pairing: Pairing) -> None:
         pairing.warnings.append(
             f"There is no label field, since {listing.root / empty} has no scans that can be read. "
             "Fetch the label maps, and run this again."
+        )
+
+
+def _warn_of_modalities(pairing: Pairing) -> None:
+    """Ids such as CT and PET, or p1_t1 and p1_t2, are one person's scans."""
+    people = defaultdict(list)
+    for patient in pairing.patients:
+        person, modality = split_modality(patient)
+        if modality:
+            people[person].append(patient)
+    if ids := next((ids for ids in people.values() if len(ids) > 1), None):
+        pairing.warnings.append(
+            f"The patients {some(ids)} look like one person's modalities, so that person may end "
+            "up in both training and test data. To make them fields of one patient, use --field."
         )
 
 
