@@ -2,7 +2,7 @@
 
 import difflib
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from asyncslice.errors import UsageError
@@ -32,11 +32,15 @@ def require_known(kind: str, name: Any, known: Collection[str], where: str) -> N
         )
 
 
+def abridged(items: Sequence[object], shown: int = 3) -> str:
+    """The first few of `items`, and how many more there are."""
+    more = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return ", ".join(map(str, items[:shown])) + more
+
+
 def listing(items: Iterable[Any]) -> str:
-    """The first few of `items`, for a message."""
-    names = [repr(item) for item in items]
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more if names else "none"
+    """The first few of `items`, each in quotes, for a message."""
+    return abridged([repr(item) for item in items], _SHOWN) or "none"
 
 
 def names(value: str | Iterable[str]) -> tuple[str, ...]:

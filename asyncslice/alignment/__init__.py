@@ -6,7 +6,7 @@ image = load_field(cohort.cases[0], "image", ReadOptions())
 """
 
 from asyncslice.alignment.classes import number_classes
-from asyncslice.alignment.inspection import CaseInfo, FieldInfo, inspect_case
+from asyncslice.alignment.inspection import CaseInfo, FieldInfo, group_warnings, inspect_case
 from asyncslice.alignment.labels import background_channel
 from asyncslice.alignment.loading import Volume, load_field
 from asyncslice.alignment.options import ReadOptions
@@ -20,6 +20,7 @@ __all__ = [
     "Volume",
     "background_channel",
     "field_files",
+    "group_warnings",
     "ignore_value",
     "inspect_case",
     "load_field",

@@ -1,6 +1,8 @@
 """What a patient's headers tell, before any voxel is read."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ from asyncslice.alignment.options import ReadOptions
 from asyncslice.alignment.orientation import sliver_warning
 from asyncslice.alignment.placement import CaseGrid, PlacedScan
 from asyncslice.alignment.resampling import overlap_warnings
+from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Case, FieldSource
 from asyncslice.errors import ConversionError
 from asyncslice.formats.grids import describe_sizes
@@ -140,3 +143,16 @@ def _file_warnings(file: PlacedScan, image: Scan, is_label: bool) -> dict[str, s
             f"{describe_sizes(image.shape)} voxels. The rest is taken as background."
         )
     return warnings
+
+
+def group_warnings(by_patient: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """One message per kind of warning, so that a thousand like patients do not bury the others."""
+    patients = defaultdict(list)
+    for patient in sorted(by_patient):
+        for kind in by_patient[patient]:
+            patients[kind].append(patient)
+    messages = []
+    for kind, (first, *others) in patients.items():
+        likewise = f" Likewise {len(others)} more: {abridged(others, 8)}" if others else ""
+        messages.append(f"{first}: {by_patient[first][kind]}{likewise}")
+    return messages

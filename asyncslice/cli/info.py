@@ -12,8 +12,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from asyncslice.checks import abridged
 from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
-from asyncslice.conversion.summary import abridged
 from asyncslice.errors import printable
 from asyncslice.store.catalog import Catalog, StoreSettings
 from asyncslice.store.records import PatientRecord

@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from asyncslice.checks import abridged
 from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
-from asyncslice.conversion.summary import abridged
 from asyncslice.drawing.montage import Panel, draw_montage, make_upright
 from asyncslice.drawing.values import default_window, spread, to_classes, to_grey
 from asyncslice.errors import AsyncSliceError, UsageError
@@ -96,7 +96,9 @@ def preview(
 
 def _choose(option: str, wanted: str | None, available: Sequence[str]) -> str:
     if wanted is not None and wanted not in available:
-        raise UsageError(f"--{option} {wanted} is not in this store. It has: {abridged(available)}")
+        raise UsageError(
+            f"--{option} {wanted} is not in this store. It has: {abridged(available, 8)}"
+        )
     return wanted or available[0]
 
 

@@ -16,6 +16,7 @@ from asyncslice.conversion.summary import ConversionSummary
 from asyncslice.discovery import FieldPatterns
 from asyncslice.discovery.cases import failure_error
 from asyncslice.discovery.discover import absolute
+from asyncslice.discovery.walk import broken_link
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
 from asyncslice.store.folder import StoreFolder
 
@@ -133,20 +134,15 @@ def _local_paths(
                 "Convert to a local folder, then upload that folder."
             )
     for role, path in ("source", source), ("store", store):
-        _refuse_broken_links(Path(os.path.expanduser(path)), role)  # noqa: PTH111
+        if link := broken_link(Path(os.path.expanduser(path))):  # noqa: PTH111
+            raise ConversionError(
+                f"The {role} {path} cannot be reached: {link} is a link to {link.readlink()}, "
+                "which is missing or leads in a loop. Correct the link, or mount its disk."
+            )
     source, store = absolute(source), absolute(store)
     if source.resolve().is_relative_to(store.resolve()):
         raise ConversionError(f"The source {source} lies within the store. Choose another STORE.")
     return source, store
-
-
-def _refuse_broken_links(path: Path, role: str) -> None:
-    for part in (path, *path.parents):
-        if os.path.islink(part) and not os.path.exists(part):  # noqa: PTH110, PTH114
-            raise ConversionError(
-                f"The {role} {path} cannot be reached: {part} is a link to {part.readlink()}, "
-                "which is missing or leads in a loop. Correct the link, or mount its disk."
-            )
 
 
 def _cannot_write(store: Path, error: OSError, delegated: bool) -> ConversionError:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from asyncslice.alignment import ReadOptions
 from asyncslice.discovery import FieldPatterns
 from asyncslice.discovery.discover import absolute, parse_labels
-from asyncslice.discovery.patterns import parse_patterns
+from asyncslice.discovery.patterns import as_texts, parse_patterns
 from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.encoding import from_json
@@ -58,7 +58,7 @@ class Options:
     ) -> Self:
         """Check what a user passed."""
         options = cls(
-            planes=list(dict.fromkeys(name.lower() for name in _listed(plane))),
+            planes=list(dict.fromkeys(name.lower() for name in as_texts(plane))),
             orient="keep" if orient.lower() == "keep" else orient.upper(),
             compression=compression.lower(),
             field=[str(pattern) for pattern in parse_patterns(field)],
@@ -69,7 +69,7 @@ class Options:
             allow_unlabelled=bool(allow_unlabelled),
             attributes=None if attributes is None else str(absolute(attributes)),
             frames=None if frames == "channels" else frames,
-            series=_parse_series(series) if series else None,
+            series=as_texts(series) or None,
         )
         if options.compression not in COMPRESSIONS:
             raise UsageError(
@@ -128,7 +128,7 @@ class Options:
         for name in ("trust_voxel_order", "resample", "allow_unlabelled"):
             arguments += ["--" + name.replace("_", "-")] * getattr(self, name)
         for name in ("attributes", "frames", "series"):
-            arguments += _repeated(f"--{name}", _listed(getattr(self, name) or []))
+            arguments += _repeated(f"--{name}", as_texts(getattr(self, name)))
         return arguments
 
     def check_continues(self, stored: Self, store: Path) -> None:
@@ -161,16 +161,6 @@ class Options:
 
     def _command(self) -> str:
         return shlex.join(_repeated("--plane", self.planes) + self.arguments())
-
-
-def _parse_series(series: FieldPatterns) -> list[str]:
-    if isinstance(series, Mapping):
-        return [f"{name}={text}" for name, texts in series.items() for text in _listed(texts)]
-    return _listed(series)
-
-
-def _listed(value: str | Sequence[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
 
 
 def _repeated(flag: str, values: list[str]) -> list[str]:

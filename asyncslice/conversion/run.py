@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncslice.alignment import group_warnings
+from asyncslice.checks import abridged
 from asyncslice.conversion import labels, reruns
 from asyncslice.conversion.cohort import find_cohort
 from asyncslice.conversion.execution import run_jobs
@@ -16,7 +18,7 @@ from asyncslice.conversion.options import Options
 from asyncslice.conversion.patient import Converted, Target, convert_patient
 from asyncslice.conversion.planning import Job, make_plan
 from asyncslice.conversion.progress import progress_bar
-from asyncslice.conversion.summary import ConversionSummary, abridged, group_warnings
+from asyncslice.conversion.summary import ConversionSummary
 from asyncslice.discovery.cases import failure_error
 from asyncslice.errors import ConversionError
 from asyncslice.store.catalog import StoreSettings, encode_catalog
@@ -127,7 +129,7 @@ class Run:
         before = existing.patients or self._folder.patients()
         if gone := [patient for patient in before if patient not in present]:
             self._warnings.append(
-                f"Gone from the source, and so dropped from the store: {abridged(gone)}."
+                f"Gone from the source, and so dropped from the store: {abridged(gone, 8)}."
             )
         table = existing.settings.conversion.get("options", {}).get("attributes")
         if table and not self._options.attributes:
@@ -203,7 +205,7 @@ class Run:
                 self._folder.remove(name)
         elif unlisted:
             self.notes.append(
-                f"Failed or gone from the source, so not in the catalog: {abridged(unlisted)}. "
+                f"Failed or gone from the source, so not in the catalog: {abridged(unlisted, 8)}. "
                 "Their folders are kept; delete them to free the space."
             )
         self._mark()

@@ -1,7 +1,5 @@
 """What a conversion did."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,21 +51,3 @@ class ConversionSummary:
             f"<ConversionSummary of {self.store}: {self.patients} patients, {self.slices} slices, "
             f"{len(self.converted)} converted, {len(self.failures)} failed>"
         )
-
-
-def group_warnings(by_patient: Mapping[str, Mapping[str, str]]) -> list[str]:
-    """One message per kind of warning, so that a thousand like patients do not bury the others."""
-    patients = defaultdict(list)
-    for patient in sorted(by_patient):
-        for kind in by_patient[patient]:
-            patients[kind].append(patient)
-    messages = []
-    for kind, (first, *others) in patients.items():
-        likewise = f" Likewise {len(others)} more: {abridged(others)}" if others else ""
-        messages.append(f"{printable(first)}: {by_patient[first][kind]}{likewise}")
-    return messages
-
-
-def abridged(names: Sequence[str], limit: int = 8) -> str:
-    """The first few of some names, for a message."""
-    return printable(", ".join(names[:limit])) + (", ..." if len(names) > limit else "")

@@ -2,26 +2,19 @@
 
 import os
 import re
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from asyncslice.checks import abridged
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing, unwrapped, walk
 from asyncslice.errors import ConversionError
 from asyncslice.formats.names import format_name, stem
 from asyncslice.formats.nifti.names import pair_files
 
-_SHOWN = 3
 _RESLICED = re.compile(r"(.+?)(?:_(?:Tilt|Eq|Crop))+(?:_\d+)(?:_(?:Tilt|Eq|Crop)_\d+)*")
 # Scans outside a list's own folder are compared with what lies this near to them.
 _NEARBY = 2
-
-
-def some(names: Sequence[object]) -> str:
-    """The first few of some names, and how many more there are."""
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(str, names[:_SHOWN])) + more
 
 
 def left_out(pairing: Pairing, listing: Listing) -> list[Path]:
@@ -47,14 +40,14 @@ def warn_of_left_out(pairing: Pairing, listing: Listing, remedy: str) -> None:
     """Count and name whatever looks like a scan and is not in use."""
     if scans := left_out(pairing, listing):
         count = "1 scan" if len(scans) == 1 else f"{len(scans)} scans"
-        pairing.warnings.append(f"Left out {count} of {listing.root}: {some(scans)}. {remedy}")
+        pairing.warnings.append(f"Left out {count} of {listing.root}: {abridged(scans)}. {remedy}")
     if files := [
         path for path in listing.unreadable if listing.root / path not in pairing.accounted
     ]:
         count = "1 file" if len(files) == 1 else f"{len(files)} files"
         pairing.warnings.append(
-            f"Left out {count} of {listing.root} in a format that cannot be read: {some(files)}. "
-            "To use such a scan, convert it to NIfTI."
+            f"Left out {count} of {listing.root} in a format that cannot be read: "
+            f"{abridged(files)}. To use such a scan, convert it to NIfTI."
         )
     pairing.warnings += [f"Scans may be out of sight. {text}" for text in listing.problems[:1]]
 
@@ -100,13 +93,13 @@ def warn_of_copies(pairing: Pairing) -> None:
                 linked.append(path)
     if resliced:
         pairing.warnings.append(
-            f"These look like dcm2niix's resliced copies of other scans: {some(resliced)}. Each is "
-            "a patient of its own, so one person may end up in both training and test data. Keep "
-            "one file of each scan."
+            f"These look like dcm2niix's resliced copies of other scans: {abridged(resliced)}. "
+            "Each is a patient of its own, so one person may end up in both training and test "
+            "data. Keep one file of each scan."
         )
     if linked:
         pairing.warnings.append(
-            f"These scans are taken twice, since a link leads to their folder: {some(linked)}. "
+            f"These scans are taken twice, since a link leads to their folder: {abridged(linked)}. "
             "Remove the link."
         )
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Case, Cohort
 from asyncslice.discovery.table import TypedTable, clean, read_typed_table
 from asyncslice.errors import ConversionError
@@ -44,21 +44,21 @@ def join_table(cohort: Cohort, path: Path) -> Cohort:
     unmatched = [key for key in rows if key not in matched]
     if cohort.cases and not matched:
         raise ConversionError(
-            f"No row of {path} matches a patient. Its ids are {some(unmatched) or 'missing'}, but "
-            f"the patients are {some(without_row)}."
+            f"No row of {path} matches a patient. Its ids are {abridged(unmatched) or 'missing'}, "
+            f"but the patients are {abridged(without_row)}."
         )
     warnings = list(table.warnings)
     if unmatched:
         warnings.append(
-            f"{len(unmatched)} of the rows of {path} match no patient: {some(unmatched)}."
+            f"{len(unmatched)} of the rows of {path} match no patient: {abridged(unmatched)}."
         )
     if without_row:
         warnings.append(
-            f"{len(without_row)} of the patients have no row in {path}: {some(without_row)}. Its "
-            "columns are None for them."
+            f"{len(without_row)} of the patients have no row in {path}: {abridged(without_row)}. "
+            "Its columns are None for them."
         )
     if replaced:
-        warnings.append(f"{path} replaces the source's own values of {some(sorted(replaced))}.")
+        warnings.append(f"{path} replaces the source's own values of {abridged(sorted(replaced))}.")
     return replace(
         cohort, cases=cases, notes=cohort.notes + table.notes, warnings=cohort.warnings + warnings
     )

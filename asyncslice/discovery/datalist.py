@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Attributes
 from asyncslice.discovery.description import Description
 from asyncslice.discovery.listed_paths import add_listed, locate, names_scans, names_unreadable
@@ -80,7 +80,8 @@ def pair_datalist(description: Description) -> Pairing:
             repeated.append(f"{entry.paths(image)[0]} ({first.section}, {entry.section})")
     if repeated:
         pairing.warnings.append(
-            f"{description.path} lists images again: {some(repeated)}. Only the first entry counts."
+            f"{description.path} lists images again: {abridged(repeated)}. Only the first entry "
+            "counts."
         )
     entries = list(distinct.values())
     cases = list(zip(_choose_ids(entries, image), entries, strict=True))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Case, Cohort
 from asyncslice.errors import ConversionError
 from asyncslice.formats.readers import inspect
@@ -33,8 +33,9 @@ def split_frames(cohort: Cohort) -> Cohort:
     warnings = list(cohort.warnings)
     if static:
         warnings.append(
-            f"These files have one frame, which every frame of their patient gets: {some(static)}. "
-            "A label map that was drawn on one frame is wrong for the others if the anatomy moves."
+            "These files have one frame, which every frame of their patient gets: "
+            f"{abridged(static)}. A label map that was drawn on one frame is wrong for the others "
+            "if the anatomy moves."
         )
     cases.sort(key=lambda case: case.id)
     return replace(cohort, cases=cases, failures=dict(sorted(failures.items())), warnings=warnings)

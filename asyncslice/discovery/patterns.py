@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged
 from asyncslice.discovery.columns import typed_column
 from asyncslice.discovery.names import telling_stem
 from asyncslice.discovery.pairing import Pairing
@@ -44,14 +44,21 @@ class _Match:
     captures: dict[str, str]
 
 
+def as_texts(values: FieldPatterns | None) -> list[str]:
+    """An option as the command line repeats it. A mapping gives NAME=VALUE texts."""
+    if isinstance(values, Mapping):
+        return [f"{name}={text}" for name, value in values.items() for text in _listed(value)]
+    return _listed(values or [])
+
+
+def _listed(value: str | Sequence[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
 def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
     """Check patterns given in any of the accepted forms."""
-    if isinstance(patterns, Mapping):
-        texts = [f"{name}={text}" for name, value in patterns.items() for text in _listed(value)]
-    else:
-        texts = _listed(patterns or [])
     parsed = []
-    for text in texts:
+    for text in as_texts(patterns):
         name, _, path = (part.strip() for part in text.partition("="))
         placeholders = re.findall(r"\{([^{}]*)\}", path)
         if (
@@ -89,7 +96,7 @@ def match_patterns(root: Path, patterns: list[Pattern], listings: dict[Path, Lis
             held = walk(root)
             raise ConversionError(
                 f"--field {pattern} matches no scan that can be read. Patterns are relative to "
-                f"{root}, which holds: {some(held.scans + held.unreadable) or 'no scans'}."
+                f"{root}, which holds: {abridged(held.scans + held.unreadable) or 'no scans'}."
             )
         for path, captures in found.items():
             claims[folder / path].append(_Match(folder / path, number, captures))
@@ -175,10 +182,6 @@ def _add_matches(pairing: Pairing, patterns: list[Pattern], matches: list[_Match
             pairing.attributes.setdefault(patient, {})[key] = value
     if by_session:
         pairing.notes.append(SESSIONS_NOTE)
-
-
-def _listed(value: str | Sequence[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
 
 
 def _split_fixed(root: Path, text: str) -> tuple[Path, str]:

@@ -119,6 +119,12 @@ def unwrapped(path: Path) -> Path:
     return path
 
 
+def broken_link(path: Path) -> Path | None:
+    """The path or the parent of it that is a link to nothing, or one that leads in a loop."""
+    links = filter(os.path.islink, (path, *path.parents))
+    return next((link for link in links if not os.path.exists(link)), None)  # noqa: PTH110
+
+
 def unusable(path: Path) -> str | None:
     """Why a path is neither a file nor a folder, if so. Opening a pipe would wait for ever."""
     try:
@@ -126,12 +132,11 @@ def unusable(path: Path) -> str | None:
     except ValueError:
         return f"{path} is not a valid path."
     except OSError as error:
-        for link in (path, *path.parents):
-            if os.path.islink(link) and not os.path.exists(link):  # noqa: PTH110, PTH114
-                return (
-                    f"{link} is a link to a missing file or folder, {link.readlink()}. Mount or "
-                    "fetch that, or remove the broken link."
-                )
+        if link := broken_link(path):
+            return (
+                f"{link} is a link to a missing file or folder, {link.readlink()}. Mount or "
+                "fetch that, or remove the broken link."
+            )
         if isinstance(error, FileNotFoundError):
             return f"{path} does not exist."
         return f"{path} cannot be read: {error.strerror}."

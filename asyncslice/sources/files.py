@@ -15,6 +15,7 @@ from asyncslice.alignment import (
     ReadOptions,
     Volume,
     field_files,
+    group_warnings,
     ignore_value,
     inspect_case,
     load_field,
@@ -60,8 +61,10 @@ class FileSource(Source):
             if name not in cohort.ignore_values
             and any(name not in case.fields for case in self._cases)
         } | cohort.ignore_values
-        doubts = {kind: text for info in self._infos for kind, text in info.warnings.items()}
-        _warn([*cohort.warnings, *doubts.values()])
+        doubts = {
+            patient: info.warnings for patient, info in zip(self.patients, self._infos, strict=True)
+        }
+        _warn([*cohort.warnings, *group_warnings(doubts)])
 
     def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
         geometry = self.geometry(patient)

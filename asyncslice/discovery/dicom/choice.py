@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from asyncslice.checks import listing
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged, listing
 from asyncslice.discovery.dicom.patients import Patient, group_patients, name_patients
 from asyncslice.discovery.dicom.selectors import Selector, is_like, matching, simplest_text
 from asyncslice.discovery.pairing import Pairing
@@ -34,7 +33,7 @@ def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) 
         if patient.of_kind("image", "dose", *ANNOTATIONS)
     ]
     if not people:
-        what = some([f"{one.path} ({_why_unused(one)})" for one in found]) or "no DICOM file"
+        what = abridged([f"{one.path} ({_why_unused(one)})" for one in found]) or "no DICOM file"
         raise ConversionError(f"{root} holds no DICOM series that is a volume, but {what}.")
     visits = [
         (subject, visit)
@@ -51,8 +50,9 @@ def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) 
             chooser.pairing.attributes[patient] = {"subject": subject}
     if repeated := [subject for subject, count in counts.items() if count > 1]:
         chooser.pairing.warnings.append(
-            f"One PatientID has the same kind of series in several studies ({some(repeated)}), so "
-            "each study is a patient. To keep a person's studies together, split the dataset with "
+            f"One PatientID has the same kind of series in several studies ({abridged(repeated)}), "
+            "so each study is a patient. To keep a person's studies together, split the dataset "
+            "with "
             'group_by="subject".'
         )
     return chooser.finish()
@@ -188,7 +188,7 @@ class _Chooser:
         for series in unused:
             groups[_why_unused(series)].append(series)
         for why, group in groups.items():
-            names = some(
+            names = abridged(
                 [f"{series.path.relative_to(pairing.root)} ({series})" for series in group]
             )
             text = f"Left out {len(group)} DICOM series, {why}: {names}."

@@ -2,12 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from asyncslice.checks import names
-from asyncslice.discovery.patterns import FieldPatterns
+from asyncslice.discovery.patterns import FieldPatterns, as_texts
 from asyncslice.errors import UsageError
 from asyncslice.formats.dicom.series import ANNOTATIONS, Series
 
@@ -43,12 +42,8 @@ class Selector:
 
 def parse_selectors(series: FieldPatterns | None) -> list[Selector]:
     """Check selectors given in any of the accepted forms. One without a name is for `image`."""
-    if isinstance(series, Mapping):
-        texts = [f"{name}={text}" for name, value in series.items() for text in names(value)]
-    else:
-        texts = list(names(series or ()))
     selectors = []
-    for text in texts:
+    for text in dict.fromkeys(as_texts(series)):
         match = _FORM.fullmatch(text)
         field, *parts = (part.strip() for part in match.groups("")) if match else ("",)
         if not any(parts) or (match and match[1] is not None and not field):

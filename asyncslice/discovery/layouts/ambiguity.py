@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncslice.discovery.accounting import left_out, some
+from asyncslice.checks import abridged
+from asyncslice.discovery.accounting import left_out
 from asyncslice.discovery.content import Content, Survey
 from asyncslice.discovery.layouts.guesses import Groups, common, ranked_guesses
 from asyncslice.discovery.names import common_start, is_label_name, is_role, may_be_label_name
@@ -69,9 +70,9 @@ def refusal(
         lines[0] += " with patterns relative to it, for example:"
         lines.append(f"  {shlex.join(suggestion.arguments)}")
         if suggestion.left_out:
-            advice.append(f"These patterns leave out {some(suggestion.left_out)}.")
+            advice.append(f"These patterns leave out {abridged(suggestion.left_out)}.")
         if suggestion.incomplete:
-            advice.append(f"They find incomplete patients: {some(suggestion.incomplete)}.")
+            advice.append(f"They find incomplete patients: {abridged(suggestion.incomplete)}.")
     if each_file is not None and not (suggestion and suggestion.has_labels):
         each = shlex.quote(f"image={(each_file / '{patient}').as_posix()}")
         advice.append(f"To take each file as a patient, pass --field {each}.")

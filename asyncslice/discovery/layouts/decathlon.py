@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from asyncslice.discovery.accounting import some
+from asyncslice.checks import abridged
 from asyncslice.discovery.datalist import fold_attributes, has_dataset_key, pair_dataset_key
 from asyncslice.discovery.description import DESCRIPTION_NAME, Description, read_description
 from asyncslice.discovery.layouts.flat import (
@@ -45,8 +45,9 @@ def pair_decathlon(root: Path, files: list[Path]) -> Pairing:
         scans = [path for path in files if path.parts[0].lower() in (name, _labels_folder(name))]
         pairing.accounted.update(unwrapped(root / path) for path in scans)
         pairing.warnings.append(
-            f"{folders[name]} was left out, since it is the {kind} set ({some(scans)}). To convert "
-            f"it too, run: asyncslice-convert {shlex.quote(str(root / folders[name]))} {kind}.zarr"
+            f"{folders[name]} was left out, since it is the {kind} set ({abridged(scans)}). To "
+            f"convert it too, run: asyncslice-convert {shlex.quote(str(root / folders[name]))} "
+            f"{kind}.zarr"
         )
     labels = names_in(folders.get("labelstr", ""), files)
     return _pair(pairing, names_in(folders["imagestr"], files), labels, training=True)

@@ -6,7 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncslice.discovery.accounting import left_out, some
+from asyncslice.checks import abridged
+from asyncslice.discovery.accounting import left_out
 from asyncslice.discovery.content import Content, Survey, are_named_alike
 from asyncslice.discovery.layouts.acdc import is_acdc, pair_acdc
 from asyncslice.discovery.layouts.ambiguity import AmbiguityError, refusal, suggest
@@ -46,7 +47,9 @@ def detect_layout(listing: Listing, by_frame: bool, keep_roles: bool) -> Pairing
     detection = _Detection(listing, by_frame, keep_roles)
     files = [path for path in listing.scans if path.parts]
     # A DICOM series with its masks among its slices.
-    if len(files) < len(listing.scans) and (found := detection.one_patient(root, listing.scans)):
+    if len(files) < len(listing.scans) and (
+        found := pair_image_with_masks(root, listing.scans, detection.survey)
+    ):
         return found
     try:
         pairing = detection.run(files)
@@ -93,9 +96,6 @@ class _Detection:
         images = self.survey.sample(pairing.files("image")).values()
         return None if any(content.is_label for content in images) else pairing
 
-    def one_patient(self, root: Path, files: list[Path]) -> Pairing | None:
-        return pair_image_with_masks(root, files, self.survey)
-
     def _pair_standard(self, root: Path, files: list[Path]) -> Pairing | None:
         """The layouts whose conventions say what each file is."""
         if pairing := pair_listed_cases(root):
@@ -138,7 +138,7 @@ class _Detection:
                 raise AmbiguityError("its images and label maps are not named alike")
             # 3D Slicer names a segmentation after itself, not after its image.
             if all(".seg." in path.name for path in pairing.files("label")):
-                return self.one_patient(pairing.root, files) or pairing
+                return pair_image_with_masks(pairing.root, files, self.survey) or pairing
         return pairing
 
     def _resolve(self, wrapper: Path, files: list[Path], reason: str) -> Pairing:
@@ -154,7 +154,9 @@ class _Detection:
                 "that is wrong, describe the source with --field."
             )
             return pairing
-        if suggestion is None and (found := self.one_patient(source / wrapper, files)):
+        if suggestion is None and (
+            found := pair_image_with_masks(source / wrapper, files, self.survey)
+        ):
             return found
         is_flat = all(len(path.parts) == 1 for path in files)
         has_masks = self.survey.saw_labels() or any(is_label_name(path.name) for path in files)
@@ -165,8 +167,8 @@ def _no_scans(listing: Listing) -> ConversionError:
     root = listing.root
     if listing.unreadable:
         return ConversionError(
-            f"{root} holds scans only in formats that cannot be read: {some(listing.unreadable)}. "
-            "Convert them to NIfTI."
+            f"{root} holds scans only in formats that cannot be read: "
+            f"{abridged(listing.unreadable)}. Convert them to NIfTI."
         )
     what = "is a Zarr store" if (root / "zarr.json").exists() else "holds no scans"
     return ConversionError(
@@ -194,8 +196,9 @@ def _warn_of_modalities(pairing: Pairing) -> None:
             people[person].append(patient)
     if ids := next((ids for ids in people.values() if len(ids) > 1), None):
         pairing.warnings.append(
-            f"The patients {some(ids)} look like one person's modalities, so that person may end "
-            "up in both training and test data. To make them fields of one patient, use --field."
+            f"The patients {abridged(ids)} look like one person's modalities, so that person may "
+            "end up in both training and test data. To make them fields of one patient, use "
+            "--field."
         )
 
 
