@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from format_support import MASK, SCAN, volume_of, write_itk, write_segments
-from test_other_formats import WRITERS, write_quick_nifti_zarr
+from format_writers import WRITERS, write_quick_nifti_zarr
 
 from asyncslice import AsyncSliceWarning, ConversionError, SliceDataset, convert
 from asyncslice.conversion.verification import verify
