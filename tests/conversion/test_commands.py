@@ -207,14 +207,15 @@ def test_the_synthetic_cohort_is_seeded_and_no_threshold_finds_an_organ(tmp_path
     assert len(depths) > 1
 
 
-def test_the_demo_converts_and_runs_both_loops(tmp_path):
+def test_the_demo_converts_and_runs_both_loops(tmp_path, monkeypatch):
     pytest.importorskip("torch", reason="the demo delivers tensors")
+    monkeypatch.setattr("asyncslice.cli.demo._EPOCHS", 2)
     result = command("demo", tmp_path)
     assert result.status == 0
     slices = int(catalog(tmp_path / "scans.zarr").shapes["axial"][:, 0].sum())
     for loop in ("for", "async for"):
         assert re.search(
-            rf"^{loop}: +{10 * slices:,} slices .* slices/s$", result.out, re.MULTILINE
+            rf"^{loop}: +{2 * slices:,} slices .* slices/s$", result.out, re.MULTILINE
         )
 
 

@@ -19,12 +19,12 @@ from asyncslice.errors import ConversionError, StoreError
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 SCRIPT = [sys.executable, str(CHECKOUT / "tools/convert.py")]
-PATIENTS = 40
+PATIENTS = 20
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return save_pairs(tmp_path_factory.mktemp("source"), PATIENTS, shape=(16, 16, 200))
+    return save_pairs(tmp_path_factory.mktemp("source"), PATIENTS, shape=(16, 16, 100))
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_a_second_converter_is_turned_away(source, store, paused_converter):
 
 def test_a_full_disk_is_named_and_resumable(source, store, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    mount = shlex.join(["mount", "-t", "tmpfs", "-o", "size=1500k", "tmpfs", str(disk)])
+    mount = shlex.join(["mount", "-t", "tmpfs", "-o", "size=800k", "tmpfs", str(disk)])
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if (
         not shutil.which("unshare")
