@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from asyncslice.alignment import ReadOptions
 from asyncslice.discovery import FieldPatterns
-from asyncslice.discovery.discover import absolute, parse_labels
+from asyncslice.discovery.discover import absolute, parse_frames, parse_labels
 from asyncslice.discovery.patterns import as_texts, parse_patterns
 from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.store.codec import COMPRESSIONS
@@ -57,6 +57,8 @@ class Options:
         series: FieldPatterns | None,
     ) -> Self:
         """Check what a user passed."""
+        if attributes == "":
+            raise UsageError("attributes is empty. Give it the path of a table.")
         options = cls(
             planes=list(dict.fromkeys(name.lower() for name in as_texts(plane))),
             orient="keep" if orient.lower() == "keep" else orient.upper(),
@@ -67,8 +69,8 @@ class Options:
             trust_voxel_order=bool(trust_voxel_order),
             resample=bool(resample),
             allow_unlabelled=bool(allow_unlabelled),
-            attributes=None if attributes is None else str(absolute(attributes)),
-            frames=None if frames == "channels" else frames,
+            attributes=str(absolute(attributes)) if attributes else None,
+            frames=parse_frames(frames),
             series=as_texts(series) or None,
         )
         if options.compression not in COMPRESSIONS:

@@ -113,9 +113,10 @@ def _require_equal_channels(plan: Plan, name: str) -> None:
     usual = plan.channels[name] = max(counts, key=counts.__getitem__)
     for job in jobs:
         if (channels := job.info.fields[name].channels) != usual:
+            frames = "" if job.options.frames else ", or pass --frames patients for time series"
             plan.failures[job.case.id] = (
                 f"{job.case.fields[name].files[0]} gives {name!r} {channels} channels, but other "
                 f"patients have {usual}. A batch needs equal channels: convert such scans to a "
-                "store of their own."
+                f"store of their own{frames}."
             )
     plan.jobs = [job for job in plan.jobs if job.case.id not in plan.failures]

@@ -66,8 +66,7 @@ def discover(
     """
     path = absolute(source)
     patterns = parse_patterns(field)
-    if frames not in (None, "channels", "patients"):
-        raise UsageError(f"frames is 'patients' or 'channels'; got {frames!r}.")
+    frames = parse_frames(frames)
     if problem := unusable(path):
         hint = " Check the path." if problem.endswith("does not exist.") else ""
         raise ConversionError(f"The source {problem}{hint}")
@@ -118,6 +117,13 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     # Path.expanduser raises for a name that only begins with a tilde.
     path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
     return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+
+
+def parse_frames(frames: str | None) -> str | None:
+    """What time frames become: "patients", or None for channels."""
+    if frames not in (None, "channels", "patients"):
+        raise UsageError(f"frames is 'patients' or 'channels'; got {frames!r}.")
+    return None if frames == "channels" else frames
 
 
 def parse_labels(label: str | Sequence[str] | None) -> list[str] | None:

@@ -214,9 +214,7 @@ def test_the_demo_converts_and_runs_both_loops(tmp_path, monkeypatch):
     assert result.status == 0
     slices = int(catalog(tmp_path / "scans.zarr").shapes["axial"][:, 0].sum())
     for loop in ("for", "async for"):
-        assert re.search(
-            rf"^{loop}: +{2 * slices:,} slices .* slices/s$", result.out, re.MULTILINE
-        )
+        assert re.search(rf"^{loop}: +{2 * slices:,} slices .* slices/s$", result.out, re.MULTILINE)
 
 
 def test_the_demo_leaves_a_users_scans_alone(tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conversion_support import noise, save, save_all
+from conversion_support import command, noise, save, save_all
 
 from asyncslice.discovery import discover
 from asyncslice.errors import ConversionError
@@ -30,3 +30,26 @@ def test_patterns_that_pair_no_label_map_with_an_image_are_not_suggested(tmp_pat
     with pytest.raises(ConversionError, match="ambiguous") as error:
         discover(tmp_path)
     assert "--allow-unlabelled" not in str(error.value)
+
+
+def test_time_series_of_unequal_length_are_pointed_to_frames(tmp_path):
+    for frames in 2, 3:
+        save(tmp_path / f"in/p{frames}.nii", noise((6, 5, 4, frames)))
+    arguments = ["convert", tmp_path / "in", tmp_path / "store"]
+    assert "--frames patients" in command(*arguments).err
+    assert "5 patients" in command(*arguments, "--frames", "patients").out
+
+
+@pytest.mark.parametrize(
+    ("option", "status", "message"),
+    [
+        (["--frames", "3"], 2, "frames is 'patients' or 'channels'"),
+        (["--attributes", ""], 2, "attributes is empty"),
+        (["--series", "CT", "--overwrite"], 1, "holds no DICOM file"),
+    ],
+)
+def test_a_misused_option_is_named_also_on_a_rerun(tmp_path, option, status, message):
+    arguments = ["convert", save_all(tmp_path / "in", "a.nii"), tmp_path / "store"]
+    assert command(*arguments).status == 0
+    result = command(*arguments, *option)
+    assert (result.status, message in result.err) == (status, True)

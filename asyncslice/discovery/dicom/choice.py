@@ -26,6 +26,8 @@ _LISTED_SERIES = 12
 def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) -> Pairing:
     """Pair the series in `files` as the selectors say, or else in the only way that there is."""
     found = find_series(files)
+    if not found:
+        raise ConversionError(f"{root} holds no DICOM file. --series chooses among DICOM series.")
     chooser = _Chooser(root, found, selectors)
     people = [
         patient
@@ -33,7 +35,7 @@ def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) 
         if patient.of_kind("image", "dose", *ANNOTATIONS)
     ]
     if not people:
-        what = abridged([f"{one.path} ({_why_unused(one)})" for one in found]) or "no DICOM file"
+        what = abridged([f"{one.path} ({_why_unused(one)})" for one in found])
         raise ConversionError(f"{root} holds no DICOM series that is a volume, but {what}.")
     visits = [
         (subject, visit)
