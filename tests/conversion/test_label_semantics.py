@@ -176,7 +176,8 @@ def test_nnunets_ignore_class_is_no_class_and_fills_missing_maps(tmp_path, store
 
     names = {"background": 0, "lesion": 1, "ignore": 2}
     (source / "dataset.json").write_text(json.dumps({"labels": names}))
-    assert convert(source, store).converted == []
+    with pytest.warns(AsyncSliceWarning, match="value 2 of 'label' as `ignore`"):
+        assert convert(source, store).converted == []
     assert (classes_by_slice(store), catalog(store).version) == ([(), (1,), (), ()], 1)
     counts = SliceDataset(store).source.class_counts(0, "label")
     assert counts.ignored.tolist() == [True, False, False, True]

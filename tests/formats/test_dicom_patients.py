@@ -95,6 +95,12 @@ def test_scouts_and_reports_are_left_out_with_a_note(tmp_path):
     assert read.warnings == []
 
 
+def test_a_volume_that_is_not_chosen_gets_a_warning(tmp_path):
+    write_study(tmp_path / "p1")
+    (warning,) = discover(tmp_path, series="CT").warnings
+    assert "Left out 2 DICOM series, as not chosen" in warning and "t2 haste" in warning
+
+
 def test_images_without_positions_and_mixed_modalities_get_a_warning(tmp_path):
     write_series(tmp_path / "p1")
     write_series(tmp_path / "p2", PatientID="2", Modality="MR")

@@ -116,3 +116,10 @@ def test_what_discovery_leaves_out_is_a_warning(tmp_path):
     with pytest.warns(AsyncSliceWarning, match=r"b\.mnc") as seen:
         SliceDataset.from_nifti(tmp_path)
     assert seen[0].filename == __file__
+
+
+def test_a_warning_names_every_patient_that_it_concerns(tmp_path):
+    for patient in "abc":
+        write_nifti(tmp_path / f"{patient}.nii", sform_code=0, qform_code=0)
+    with pytest.warns(AsyncSliceWarning, match="a: .*neither an sform.*Likewise 2 more: b, c"):
+        SliceDataset.from_files(tmp_path)
