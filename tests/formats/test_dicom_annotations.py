@@ -141,7 +141,8 @@ def test_a_mask_of_an_absent_series_is_left_out_with_a_warning(tmp_path):
 def test_a_mask_of_another_series_is_taken_as_the_warning_says(tmp_path):
     write_series(tmp_path / "p1/ct")
     save(make_seg(write_series(tmp_path / "p1/mr", Modality="MR"), {"GTV": MASK}), tmp_path / "seg")
-    assert Read(tmp_path, series="CT").warnings[0].endswith("--series label=SEG@MR.")
+    images, masks = Read(tmp_path, series="CT").warnings
+    assert "as not chosen: p1/mr" in images and masks.endswith("--series label=SEG@MR.")
     read = Read(tmp_path, series=["CT", "label=SEG@MR"])
     np.testing.assert_array_equal(read.values("label"), MASK)
     assert read.warnings == []
