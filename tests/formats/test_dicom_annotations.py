@@ -145,7 +145,7 @@ def test_a_mask_of_another_series_is_taken_as_the_warning_says(tmp_path):
     assert "as not chosen: p1/mr" in images and masks.endswith("--series label=SEG@MR.")
     read = Read(tmp_path, series=["CT", "label=SEG@MR"])
     np.testing.assert_array_equal(read.values("label"), MASK)
-    assert read.warnings == []
+    assert read.warnings == [images]
 
 
 def test_a_mask_among_the_slices_that_a_pattern_passes_over_is_named(tmp_path):
