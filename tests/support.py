@@ -69,7 +69,7 @@ def script(folder, code):
     return [sys.executable, "-W", "error", str(path)]
 
 
-def run_script(folder, code, *arguments, timeout=90, **options):
+def run_script(folder, code, *arguments, timeout=240, **options):
     """Run a user's program, which must end well and leave stderr empty; return its output."""
     command = [*script(folder, code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

@@ -123,7 +123,7 @@ class ShapeBatchSampler(SeededSampler):
         if shapes is None:
             raise UsageError(
                 f"ShapeBatchSampler needs every slice shape, which {dataset.source.name} tells "
-                "only by loading. Convert the scans, or give the dataset a size and use batch_size."
+                "only by loading. Give the dataset a size and use batch_size, or convert the scans."
             )
         self._groups = group_by(shapes[:, -2].astype(np.int64) << 32 | shapes[:, -1])
 

@@ -54,7 +54,7 @@ def test_a_batch_is_fetched_all_at_once(server, url):
 @pytest.mark.parametrize("status", [206, 403])
 def test_32_threads_share_one_request_for_an_index(server, url, status):
     dataset = SliceDataset(url, patients=["c"], fields=["image"])
-    reader = dataset.source.open(2, ["image"])["image"]
+    stack = dataset.source.open(2, ["image"])["image"]
     start = threading.Barrier(33)
 
     def hold_back(exchange):
@@ -63,9 +63,9 @@ def test_32_threads_share_one_request_for_an_index(server, url, status):
             exchange.status = status
 
     def read(number):
-        out = np.empty(reader.shape[2:], reader.dtype)
+        out = np.empty(stack.shape[2:], stack.dtype)
         start.wait()
-        return reader.read(number % 9, out)
+        return stack.reader.read(number % 9, out)
 
     server.fault = hold_back
     with ThreadPoolExecutor(32) as pool:
