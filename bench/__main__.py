@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import signal
 import tempfile
 import time
 from contextlib import suppress
@@ -117,16 +118,20 @@ def main(arguments: list[str] | None = None) -> None:
     for name, scenario in chosen.items():
         if options.prepare or not scenario.contenders:
             continue
-        started = time.monotonic()
+        started, stolen = time.monotonic(), psutil.cpu_times().steal
         outcome = results["scenarios"][name] = bench.run(scenario)
         outcome |= {"date": time.strftime("%Y-%m-%d %H:%M"), "seconds": options.seconds}
-        options.results.write_text(json.dumps(results, indent=1))
         took = time.monotonic() - started
-        print(f"\n{name}: {scenario.title} ({took:.0f} s)\n{report.details(outcome)}", flush=True)
+        outcome["steal"] = (psutil.cpu_times().steal - stolen) / took / psutil.cpu_count()
+        options.results.write_text(json.dumps(results, indent=1))
+        heading = f"{name}: {scenario.title} ({took:.0f} s, {outcome['steal']:.0%} steal time)"
+        print(f"\n{heading}\n{report.details(outcome)}", flush=True)
         failed += [name for entry in outcome["contenders"].values() if "failed" in entry][:1]
     if failed:
         raise SystemExit(f"A contender failed in: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
+    # Dying at once would leave the contenders that wait their turn stopped for ever.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

@@ -105,7 +105,11 @@ def plot(results: Entry, path: Path) -> None:
 def _machine(results: Entry) -> str:
     host = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
-    return f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB, Linux, {versions}."
+    steal = max((one["steal"] for one in results["scenarios"].values()), default=0)
+    return (
+        f"{host['cpu']}, {host['cores']} cores, {host['memory_gb']} GB, Linux, {versions}. "
+        f"Other virtual machines took up to {steal:.0%} of a scenario's CPU time."
+    )
 
 
 def _headline(results: Entry) -> str:

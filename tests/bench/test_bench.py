@@ -96,7 +96,9 @@ def test_the_manual_gets_ratios_of_like_rounds_against_the_fastest_peer(tmp_path
     }
     results = {
         "machine": {"cpu": "CPU", "cores": 2, "memory_gb": 8, "versions": {}},
-        "scenarios": {"stored": {"title": "stored", "batch": 16, "contenders": contenders}},
+        "scenarios": {
+            "stored": {"title": "stored", "batch": 16, "steal": 0.01, "contenders": contenders}
+        },
     }
     page = tmp_path / "performance.md"
     page.write_text((ROOT / "docs" / "performance.md").read_text())
