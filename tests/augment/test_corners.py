@@ -39,7 +39,7 @@ def test_an_unlabelled_patient_stays_unlabelled_under_every_step(one_hot_store):
         assert (sample["label"] == dataset.ignore_value).all()
 
 
-@pytest.mark.filterwarnings("ignore:The axial plane cuts")
+@pytest.mark.filterwarnings("ignore:.*The axial plane cuts")
 @pytest.mark.parametrize("shape", [(1, 5, 4), (5, 1, 4), (5, 4, 1), (1, 1, 1)])
 def test_a_constant_scan_with_an_axis_of_one_voxel_stays_constant(tmp_path, shape):
     save_scan(tmp_path / "images/a.nii", np.full(shape, 7, np.int16), np.diag([1, 2, 3, 1.0]))
