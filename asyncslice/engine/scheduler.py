@@ -31,7 +31,7 @@ from asyncslice.grid import Array
 # A part of a batch must be worth its message.
 _VOXELS_PER_PART = 250_000
 # Up to here a task may hold several batches. Its messages then cost a few percent of its time.
-_BYTES_PER_TASK = 24 << 20
+_BYTES_PER_TASK = 48 << 20
 _SECONDS_PER_TASK = 0.05
 
 _RELOADS = (

@@ -105,7 +105,7 @@ INLINE void unshuffle_loop(uint8_t *out, const Blosc *blosc, size_t first, size_
     }
 }
 VECTORISED(unshuffle, (uint8_t *out, const Blosc *blosc, size_t first, size_t count),
-           (out, blosc, first, count))
+           (out, blosc, first, count));
 
 Status blosc_items(Blosc *blosc, size_t first, size_t count, uint8_t *room, const uint8_t **items) {
     if (blosc->flags & UNCOMPRESSED) {

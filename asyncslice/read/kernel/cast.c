@@ -104,7 +104,7 @@ INLINE void cast_directly_loop(void *out, Type to, const void *in, Type from, si
         to_64_bits(out, in, from, count);
 }
 VECTORISED(cast_directly, (void *out, Type to, const void *in, Type from, size_t count),
-           (out, to, in, from, count))
+           (out, to, in, from, count));
 
 INLINE void round_float64_loop(void *restrict out, Type to, const void *restrict in, size_t count) {
     switch (to) {
@@ -128,7 +128,7 @@ INLINE void round_float64_loop(void *restrict out, Type to, const void *restrict
         EACH(uint16_t, double, to_half(value));
     }
 }
-VECTORISED(round_float64, (void *out, Type to, const void *in, size_t count), (out, to, in, count))
+VECTORISED(round_float64, (void *out, Type to, const void *in, size_t count), (out, to, in, count));
 
 static void halve_portable(uint16_t *out, const float *in, size_t count) {
     for (size_t at = 0; at < count; at++)

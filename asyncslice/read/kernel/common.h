@@ -34,11 +34,13 @@ void select_instructions(bool vector);
 #define VECTORISED(name, parameters, arguments)                                                    \
     AVX2 static void name##_avx2 parameters { name##_loop arguments; }                             \
     static void name##_portable parameters { name##_loop arguments; }                              \
-    static inline void name parameters { CHOOSE(name) arguments; }
+    static inline void name parameters { CHOOSE(name) arguments; }                                 \
+    static inline void name parameters
 #else
 #define CHOOSE(name) name##_portable
 #define VECTORISED(name, parameters, arguments)                                                    \
-    static inline void name parameters { name##_loop arguments; }
+    static inline void name parameters { name##_loop arguments; }                                  \
+    static inline void name parameters
 #endif
 
 /* Vector code may touch this many bytes after the end of any scratch memory. */

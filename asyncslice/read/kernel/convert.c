@@ -116,7 +116,7 @@ INLINE void scale_loop(double *values, size_t count, double slope, double interc
         values[at] = values[at] * slope + intercept;
 }
 VECTORISED(scale, (double *values, size_t count, double slope, double intercept),
-           (values, count, slope, intercept))
+           (values, count, slope, intercept));
 
 /* NaN fails both comparisons, and so stays NaN. */
 #define NORMALIZE_EACH(T, load)                                                                    \
@@ -128,14 +128,15 @@ VECTORISED(scale, (double *values, size_t count, double slope, double intercept)
         out[at] = value > high ? high : value;                                                     \
     }
 
-INLINE void normalize_float64_loop(double *out, size_t count, const Output *output){
-    NORMALIZE_EACH(double, out[at])} VECTORISED(normalize_float64,
-                                                (double *out, size_t count, const Output *output),
-                                                (out, count, output))
+INLINE void normalize_float64_loop(double *out, size_t count, const Output *output) {
+    NORMALIZE_EACH(double, out[at]);
+}
+VECTORISED(normalize_float64, (double *out, size_t count, const Output *output),
+           (out, count, output));
 
-    /* The two types that nearly all images have at this stage are widened in the same pass. */
-    INLINE
-    void finish_float32_loop(float *restrict out, Values in, float shift, const Output *output) {
+/* The two types that nearly all images have at this stage are widened in the same pass. */
+INLINE
+void finish_float32_loop(float *restrict out, Values in, float shift, const Output *output) {
     const uint8_t *restrict bytes = in.data;
     size_t count = in.count;
     if (!(output->flags & NORMALIZE)) {
@@ -143,16 +144,16 @@ INLINE void normalize_float64_loop(double *out, size_t count, const Output *outp
         for (size_t at = 0; at < count; at++)
             out[at] += shift;
     } else if (in.type == I16) {
-        NORMALIZE_EACH(float, (int16_t)load_u16(bytes + 2 * at) + shift)
+        NORMALIZE_EACH(float, (int16_t)load_u16(bytes + 2 * at) + shift);
     } else if (in.type == F32) {
-        NORMALIZE_EACH(float, load_f32(bytes + 4 * at) + shift)
+        NORMALIZE_EACH(float, load_f32(bytes + 4 * at) + shift);
     } else {
         cast(out, F32, bytes, in.type, count);
-        NORMALIZE_EACH(float, out[at] + shift)
+        NORMALIZE_EACH(float, out[at] + shift);
     }
 }
 VECTORISED(finish_float32, (float *out, Values in, float shift, const Output *output),
-           (out, in, shift, output))
+           (out, in, shift, output));
 
 static Values scale_and_normalize(const Converter *converter, Values values, Block rooms[2]) {
     const Output *output = converter->output;
@@ -193,7 +194,7 @@ INLINE void mirror_loop(void *restrict out, const uint8_t *restrict in, size_t c
         REVERSE(uint64_t)
 }
 VECTORISED(mirror, (void *out, const uint8_t *in, size_t count, size_t size),
-           (out, in, count, size))
+           (out, in, count, size));
 
 static void store(const Converter *converter, uint8_t *out, Values values) {
     Block room;
@@ -242,7 +243,7 @@ INLINE void fill_loop(void *out, uint64_t bits, size_t count, size_t size) {
     else
         FILL(uint64_t)
 }
-VECTORISED(fill, (void *out, uint64_t bits, size_t count, size_t size), (out, bits, count, size))
+VECTORISED(fill, (void *out, uint64_t bits, size_t count, size_t size), (out, bits, count, size));
 
 void pad(const Converter *converter, uint8_t *out, size_t count) {
     if (count)

@@ -77,7 +77,7 @@ INLINE void displace_loop(Elastic *elastic, const float *line, float one,
 }
 VECTORISED(displace,
            (Elastic * elastic, const float *line, float one, const int64_t *terms, int64_t *out),
-           (elastic, line, one, terms, out))
+           (elastic, line, one, terms, out));
 
 void elastic_row(Elastic *elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
                  int64_t *out) {

@@ -34,7 +34,7 @@ INLINE void weigh_loop(float *restrict out, const float *const *rows, const floa
 VECTORISED(weigh,
            (float *out, const float *const *rows, const float *weights, int64_t taps,
             int64_t count),
-           (out, rows, weights, taps, count))
+           (out, rows, weights, taps, count));
 
 /* Filters across `size` rows of `length` voxels. */
 static void filter_rows(const Filter *filter, float *out, const float *in, int64_t length) {

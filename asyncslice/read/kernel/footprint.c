@@ -2,10 +2,6 @@
 
 #include "resample.h"
 
-static bool is_aligned(const Output *output, Axis axis) {
-    return output->matrix[axis][(axis + 1) % 3] == 0 && output->matrix[axis][(axis + 2) % 3] == 0;
-}
-
 bool is_copy(const Output *output) {
     for (Axis axis = 0; axis < 3; axis++) {
         const double *row = output->matrix[axis];
@@ -13,18 +9,6 @@ bool is_copy(const Output *output) {
             return false;
     }
     return !output->points[0];
-}
-
-int64_t coordinate_term(const Output *output, int fraction_bits, Axis axis, Axis along,
-                        int64_t index) {
-    double term = output->matrix[axis][along] * index;
-    if (along == axis)
-        term += output->matrix[axis][3] + 0.5;
-    /* So that a point midway between two voxels falls to the one that torch gives it. */
-    if (output->flags & NEAREST && is_aligned(output, axis))
-        term = (float)term;
-    term *= 1 << fraction_bits;
-    return llrint(term < -0x1p60 ? -0x1p60 : term > 0x1p60 ? 0x1p60 : term);
 }
 
 /* As many as leave a coordinate within the stack below 2**30, and a fraction exact in float32. */

@@ -93,7 +93,7 @@ INLINE void stretch_loop(Image *image, float from, float factor, float to, float
     }
 }
 VECTORISED(stretch, (Image * image, float from, float factor, float to, float low, float high),
-           (image, from, factor, to, low, high))
+           (image, from, factor, to, low, high));
 
 /* A choice made with bits, which the compiler cannot turn into a branch that stops vector code. */
 INLINE float either(bool condition, float yes, float no) {
@@ -114,7 +114,8 @@ INLINE void bend_loop(Image *image, float from, float range, float gamma) {
         voxels[at] = either(fabsf(voxel) <= FLT_MAX, bent, voxel);
     }
 }
-VECTORISED(bend, (Image * image, float from, float range, float gamma), (image, from, range, gamma))
+VECTORISED(bend, (Image * image, float from, float range, float gamma),
+           (image, from, range, gamma));
 
 static void apply_gamma(Image *image, float gamma, bool invert) {
     Summary before = summarise(image);
@@ -145,7 +146,7 @@ INLINE void add_noise_loop(Image *image, uint32_t seed, float sigma) {
         voxels[at] += radius * sine * sigma;
     }
 }
-VECTORISED(add_noise, (Image * image, uint32_t seed, float sigma), (image, seed, sigma))
+VECTORISED(add_noise, (Image * image, uint32_t seed, float sigma), (image, seed, sigma));
 
 Status apply_step(Image *image, const Step *step) {
     const float *values = step->values;

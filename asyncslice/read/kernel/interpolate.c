@@ -42,7 +42,7 @@ INLINE void find_places_loop(uint32_t *restrict places, const Box *box, const Li
 }
 VECTORISED(find_places,
            (uint32_t *places, const Box *box, const Line *line, size_t first, size_t count),
-           (places, box, line, first, count))
+           (places, box, line, first, count));
 
 INLINE void fetch_each(uint8_t *restrict out, const uint8_t *restrict voxels,
                        const uint32_t *places, size_t count, size_t item_size) {

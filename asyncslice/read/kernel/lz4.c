@@ -4,16 +4,59 @@
 
 enum { LONG_LENGTH = 15, SHORTEST_MATCH = 4, VECTOR = 16 };
 
-/* Fills a vector by repeating the `period` bytes before `out`, for a period under VECTOR. */
-typedef void (*Repeat)(uint8_t *out, size_t period, size_t length);
+/* For each distance up to VECTOR, the most whole periods that fit in a vector, in bytes; and which
+ * byte of the period each of the vector's bytes repeats. */
+static const uint8_t STRIDES[VECTOR + 1] = {0, 16, 16, 15, 16, 15, 12, 14, 16,
+                                            9, 10, 11, 12, 13, 14, 15, 16};
 
-INLINE void copy_forward(uint8_t *out, const uint8_t *in, size_t length) {
+#define PLACES(period)                                                                             \
+    {0 % period,  1 % period,  2 % period,  3 % period, 4 % period,  5 % period,                   \
+     6 % period,  7 % period,  8 % period,  9 % period, 10 % period, 11 % period,                  \
+     12 % period, 13 % period, 14 % period, 15 % period}
+static const uint8_t PATTERNS[VECTOR + 1][VECTOR] = {
+    {0},        PLACES(1),  PLACES(2),  PLACES(3),  PLACES(4),  PLACES(5),
+    PLACES(6),  PLACES(7),  PLACES(8),  PLACES(9),  PLACES(10), PLACES(11),
+    PLACES(12), PLACES(13), PLACES(14), PLACES(15), PLACES(16)};
+
+typedef uint8_t Vector __attribute__((vector_size(VECTOR)));
+typedef uint8_t WideVector __attribute__((vector_size(2 * VECTOR), aligned(1)));
+
+/* A vector that repeats the first `period` bytes of `in`. */
+typedef Vector (*Repeat)(const uint8_t *in, size_t period);
+
+/* The two may overlap, if `out` is at least a WideVector ahead. */
+INLINE void copy_wide(uint8_t *out, const uint8_t *in, size_t length) {
     size_t done = 0;
     do {
-        memcpy(out + done, in + done, VECTOR);
-        memcpy(out + done + VECTOR, in + done + VECTOR, VECTOR);
-        done += 2 * VECTOR;
+        *(WideVector *)(out + done) = *(const WideVector *)(in + done);
+        *(WideVector *)(out + done + 2 * VECTOR) = *(const WideVector *)(in + done + 2 * VECTOR);
+        done += 4 * VECTOR;
     } while (done < length);
+}
+
+INLINE void store_pattern(uint8_t *out, Vector pattern, size_t stride, size_t length) {
+    size_t done = 0;
+    do {
+        for (size_t count = 0; count < 4; count++, done += stride)
+            memcpy(out + done, &pattern, VECTOR);
+    } while (done < length);
+}
+
+/* Most matches end within their first vector. That one takes no branch on the distance, which the
+ * processor could not predict. */
+INLINE void copy_match(uint8_t *out, size_t distance, size_t length, Repeat repeat) {
+    size_t period = least(distance, VECTOR), done = STRIDES[period];
+    Vector first = repeat(out - distance, period);
+    memcpy(out, &first, VECTOR);
+    if (length <= done)
+        return;
+    if (distance < VECTOR)
+        store_pattern(out + done, first, done, length - done);
+    else if (distance >= 2 * VECTOR)
+        copy_wide(out + done, out + done - distance, length - done);
+    else
+        for (; done < length; done += VECTOR)
+            memcpy(out + done, out + done - distance, VECTOR);
 }
 
 /* A length of 15 goes on in further bytes, up to the first that is not 255. */
@@ -37,16 +80,15 @@ INLINE bool decode(const uint8_t *in, size_t in_size, uint8_t *start, size_t out
         if (UNLIKELY(in >= in_end))
             return false;
         size_t token = *in++, length = token >> 4;
-        if (length < LONG_LENGTH) {
-            memcpy(out, in, VECTOR);
-        } else {
-            if (!extend_length(&in, in_end, &length) || length > (size_t)(in_end - in) ||
-                length > (size_t)(out_end - out))
+        if (length) { /* Seldom so in label maps, or in the high bytes of an image. */
+            if (length == LONG_LENGTH && !extend_length(&in, in_end, &length))
                 return false;
-            copy_forward(out, in, length);
+            if (UNLIKELY(length > (size_t)(in_end - in) || length > (size_t)(out_end - out)))
+                return false;
+            copy_wide(out, in, length);
+            in += length;
+            out += length;
         }
-        in += length;
-        out += length;
         if (UNLIKELY(in + 2 > in_end)) /* The last sequence has no match. */
             return in == in_end && out == out_end;
 
@@ -56,43 +98,21 @@ INLINE bool decode(const uint8_t *in, size_t in_size, uint8_t *start, size_t out
         if (length == LONG_LENGTH && !extend_length(&in, in_end, &length))
             return false;
         length += SHORTEST_MATCH;
-        if (UNLIKELY(distance - 1 >= (size_t)(out - start) || (ptrdiff_t)length > out_end - out))
+        if (UNLIKELY(distance - 1 >= (size_t)(out - start) || length > (size_t)(out_end - out)))
             return false;
-        if (distance >= VECTOR)
-            copy_forward(out, out - distance, length);
-        else
-            repeat(out, distance, length);
+        copy_match(out, distance, length, repeat);
         out += length;
     }
     return true;
 }
 
-/* The most whole periods that fit in a vector, in bytes. */
-static const uint8_t STRIDES[VECTOR] = {0,  16, 16, 15, 16, 15, 12, 14,
-                                        16, 9,  10, 11, 12, 13, 14, 15};
-
-#define PLACES(period)                                                                             \
-    {0 % period,  1 % period,  2 % period,  3 % period, 4 % period,  5 % period,                   \
-     6 % period,  7 % period,  8 % period,  9 % period, 10 % period, 11 % period,                  \
-     12 % period, 13 % period, 14 % period, 15 % period}
-static const uint8_t PATTERNS[VECTOR][VECTOR] = {
-    {0},       PLACES(1), PLACES(2),  PLACES(3),  PLACES(4),  PLACES(5),  PLACES(6),  PLACES(7),
-    PLACES(8), PLACES(9), PLACES(10), PLACES(11), PLACES(12), PLACES(13), PLACES(14), PLACES(15)};
-
-INLINE void store_pattern(uint8_t *out, const void *pattern, size_t period, size_t length) {
-    size_t done = 0, stride = STRIDES[period];
-    do {
-        memcpy(out + done, pattern, VECTOR);
-        memcpy(out + done + stride, pattern, VECTOR);
-        done += 2 * stride;
-    } while (done < length);
-}
-
-INLINE void repeat_portable(uint8_t *out, size_t period, size_t length) {
-    uint8_t pattern[VECTOR];
-    for (size_t place = 0; place < VECTOR; place++)
-        pattern[place] = (out - period)[PATTERNS[period][place]];
-    store_pattern(out, pattern, period, length);
+INLINE Vector repeat_portable(const uint8_t *in, size_t period) {
+    Vector repeated;
+    memcpy(&repeated, in, VECTOR);
+    if (period < VECTOR)
+        for (size_t place = 0; place < VECTOR; place++)
+            repeated[place] = in[PATTERNS[period][place]];
+    return repeated;
 }
 
 static bool decode_portable(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size,
@@ -101,10 +121,9 @@ static bool decode_portable(const uint8_t *in, size_t in_size, uint8_t *out, siz
 }
 
 #ifdef AVX2
-AVX2 static inline void repeat_avx2(uint8_t *out, size_t period, size_t length) {
-    __m128i pattern = _mm_shuffle_epi8(_mm_loadu_si128((void *)(out - period)),
-                                       _mm_loadu_si128((void *)PATTERNS[period]));
-    store_pattern(out, &pattern, period, length);
+AVX2 static inline Vector repeat_avx2(const uint8_t *in, size_t period) {
+    return (Vector)_mm_shuffle_epi8(_mm_loadu_si128((void *)in),
+                                    _mm_loadu_si128((void *)PATTERNS[period]));
 }
 
 AVX2 static bool decode_avx2(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size,

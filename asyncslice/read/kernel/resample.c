@@ -99,7 +99,7 @@ INLINE void mark_outside_loop(const Walk *walk, Axis axis) {
         outside[column] |= (terms[column] < low) | (terms[column] > high);
     }
 }
-VECTORISED(mark_outside, (const Walk *walk, Axis axis), (walk, axis))
+VECTORISED(mark_outside, (const Walk *walk, Axis axis), (walk, axis));
 
 static int64_t next_mark(const Walk *walk, int64_t from, int mark) {
     const uint8_t *found = memchr(walk->outside + from, mark, walk->width - from);
@@ -166,27 +166,17 @@ static void fill_terms(Walk *walk, uint8_t *memory) {
     }
 }
 
-/* Whether a label map's zeros are delivered as its padding is. */
-static bool pads_with_zeros(const Walk *walk) {
-    uint64_t zero = 0, delivered = 0;
-    if (!(walk->output->flags & NEAREST))
-        return false;
-    convert(&walk->converter, (uint8_t *)&delivered, (uint8_t *)&zero, 1, false);
-    return delivered == walk->converter.padding;
-}
-
 static void set_bounds(Walk *walk, const int32_t stack_shape[3]) {
-    const Footprint *footprint = walk->footprint;
-    const int64_t *count = footprint->count;
-    int64_t one = 1 << footprint->fraction_bits, first[] = {0, 0, 0};
-    int64_t end[] = {count[SLICE], count[ROW], count[COLUMN]};
-    if (pads_with_zeros(walk))
-        trim_zeros(walk->box, first, end);
+    const int64_t *start = walk->footprint->first, *count = walk->footprint->count;
+    int64_t one = 1 << walk->footprint->fraction_bits;
+    Extent extent = {.end = {count[SLICE], count[ROW], count[COLUMN]}};
+    trim_blank(walk->box, &walk->converter, &extent);
     for (Axis axis = 0; axis < 3; axis++) {
+        int64_t first = extent.first[axis], end = extent.end[axis];
         walk->line.last[axis] = (int32_t)((count[axis] - 1) * one);
-        walk->low[axis] = first[axis] ? (footprint->first[axis] + first[axis]) * one : 0;
-        walk->high[axis] = end[axis] < count[axis] ? (footprint->first[axis] + end[axis]) * one - 1
-                                                   : stack_shape[axis] * one;
+        walk->low[axis] = first > 0 ? (start[axis] + first) * one : 0;
+        walk->high[axis] =
+            end < count[axis] ? (start[axis] + end) * one - 1 : stack_shape[axis] * one;
     }
 }
 

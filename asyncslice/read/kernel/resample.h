@@ -6,6 +6,8 @@
 #ifndef ASYNCSLICE_RESAMPLE_H
 #define ASYNCSLICE_RESAMPLE_H
 
+#include <math.h>
+
 #include "values.h"
 
 /* The part of a stack that an output touches. `count` is all 0 if there is none. */
@@ -14,8 +16,22 @@ typedef struct {
     int fraction_bits;
 } Footprint;
 
-int64_t coordinate_term(const Output *output, int fraction_bits, Axis axis, Axis along,
-                        int64_t index);
+INLINE bool is_aligned(const Output *output, Axis axis) {
+    return output->matrix[axis][(axis + 1) % 3] == 0 && output->matrix[axis][(axis + 2) % 3] == 0;
+}
+
+INLINE int64_t coordinate_term(const Output *output, int fraction_bits, Axis axis, Axis along,
+                               int64_t index) {
+    double term = output->matrix[axis][along] * index;
+    if (along == axis)
+        term += output->matrix[axis][3] + 0.5;
+    /* So that a point midway between two voxels falls to the one that torch gives it. */
+    if (output->flags & NEAREST && is_aligned(output, axis))
+        term = (float)term;
+    term *= 1 << fraction_bits;
+    return llrint(term < -0x1p60 ? -0x1p60 : term > 0x1p60 ? 0x1p60 : term);
+}
+
 Footprint find_footprint(const Plan *plan, const Output *output);
 /* Whether the output is a crop, perhaps mirrored, so that its voxels need only be copied. */
 bool is_copy(const Output *output);
@@ -56,8 +72,12 @@ void sample_nearest(const Box *box, const Line *line, size_t first, size_t count
 void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
                    float out[LINE_BLOCK]);
 
-/* Narrows the box's whole extent, from 0 to `end`, to where its voxels are not 0. */
-void trim_zeros(const Box *box, int64_t first[3], int64_t end[3]);
+typedef struct {
+    int64_t first[3], end[3];
+} Extent;
+
+/* Narrows a box's whole extent to where sampling might give something other than padding. */
+void trim_blank(const Box *box, const Converter *converter, Extent *extent);
 
 /* A displacement that is a cubic B-spline over a few control points. */
 typedef struct {
