@@ -155,25 +155,27 @@ void finish_float32_loop(float *restrict out, Values in, float shift, const Outp
 VECTORISED(finish_float32, (float *out, Values in, float shift, const Output *output),
            (out, in, shift, output));
 
-static Values scale_and_normalize(const Converter *converter, Values values, Block rooms[2]) {
+/* The values end in `room` or, if they are float32, in `floats`. */
+static Values scale_and_normalize(const Converter *converter, Values values, Block *room,
+                                  float *floats) {
     const Output *output = converter->output;
     bool normalizes = output->flags & NORMALIZE;
     bool in_float64 = normalizes ? converter->to == F64 : converter->scales_in_float64;
     if (converter->scales_in_float64 || in_float64) {
-        cast(rooms, F64, values.data, values.type, values.count);
-        values = (Values){rooms, F64, values.count};
+        cast(room, F64, values.data, values.type, values.count);
+        values = (Values){room, F64, values.count};
     }
     if (converter->scales_in_float64)
-        scale(rooms->doubles, values.count, output->slope, output->intercept);
+        scale(room->doubles, values.count, output->slope, output->intercept);
     if (in_float64) {
         if (normalizes)
-            normalize_float64(rooms->doubles, values.count, output);
+            normalize_float64(room->doubles, values.count, output);
         return values;
     }
     /* Adding -0 changes no number, whereas adding 0 would change -0. */
     bool shifts = !converter->scales_in_float64 && output->intercept != 0;
-    finish_float32(rooms[1].floats, values, shifts ? (float)output->intercept : -0.0f, output);
-    return (Values){rooms + 1, F32, values.count};
+    finish_float32(floats, values, shifts ? (float)output->intercept : -0.0f, output);
+    return (Values){floats, F32, values.count};
 }
 
 #define REVERSE(T)                                                                                 \
@@ -214,6 +216,7 @@ void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t
     Block rooms[3];
     size_t in_size = type_size(converter->from), out_size = type_size(converter->to);
     bool copies = converter->unchanged && converter->from == converter->to && !reverse;
+    bool in_place = converter->to == F32 && !converter->bypass_cache;
     for (size_t done = 0, taken; done < count; done += taken) {
         taken = copies ? count : (size_t)least(BLOCK, count - done);
         Values values = {in + done * in_size, converter->from, taken};
@@ -224,8 +227,10 @@ void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t
         if (converter->output->flags & MAP_CLASSES)
             values = map_classes(converter, values, rooms);
         else if (!converter->unchanged)
-            values = scale_and_normalize(converter, values, rooms);
-        store(converter, out + done * out_size, values);
+            values = scale_and_normalize(converter, values, rooms,
+                                         in_place ? (float *)out + done : rooms[1].floats);
+        if (values.data != out + done * out_size)
+            store(converter, out + done * out_size, values);
     }
 }
 

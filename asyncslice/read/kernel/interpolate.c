@@ -24,25 +24,48 @@ INLINE int32_t coordinate(Track track, size_t at) {
     return value < track.last ? value : track.last;
 }
 
-/* The index in the box of the voxel at or before each point, for whole vectors of points. */
-INLINE void find_places_loop(uint32_t *restrict places, const Box *box, const Line *line,
-                             size_t first, size_t count) {
+/* The index in the box of the voxel at or before each point, and how far beyond it the point is. */
+typedef struct {
+    _Alignas(32) uint32_t places[LINE_BLOCK];
+    float fractions[3][LINE_BLOCK];
+} Points;
+
+INLINE void find_each(Points *restrict points, const Box *box, const Line *line, size_t first,
+                      size_t count, bool planar, bool with_fractions) {
     Track z = track(line, SLICE, first), y = track(line, ROW, first),
           x = track(line, COLUMN, first);
-    int32_t bits = line->fraction_bits, slice = box->slice_stride, row = box->row_stride;
-    count = (count + 7) / 8 * 8;
-    if (line->planar)
-        for (size_t at = 0, start = (z.base >> bits) * slice; at < count; at++)
-            places[at] =
-                (uint32_t)start + (coordinate(y, at) >> bits) * row + (coordinate(x, at) >> bits);
-    else
-        for (size_t at = 0; at < count; at++)
-            places[at] = (coordinate(z, at) >> bits) * slice + (coordinate(y, at) >> bits) * row +
-                         (coordinate(x, at) >> bits);
+    int32_t bits = line->fraction_bits, mask = (1 << bits) - 1;
+    int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
+    float unit = line->unit;
+    for (size_t at = 0, whole_vectors = (count + 7) / 8 * 8; at < whole_vectors; at++) {
+        int32_t slice = planar ? (int32_t)z.base : coordinate(z, at);
+        int32_t row = coordinate(y, at), column = coordinate(x, at);
+        points->places[at] =
+            (slice >> bits) * slice_stride + (row >> bits) * row_stride + (column >> bits);
+        if (!with_fractions)
+            continue;
+        if (!planar)
+            points->fractions[SLICE][at] = (float)(slice & mask) * unit;
+        points->fractions[ROW][at] = (float)(row & mask) * unit;
+        points->fractions[COLUMN][at] = (float)(column & mask) * unit;
+    }
 }
-VECTORISED(find_places,
-           (uint32_t *places, const Box *box, const Line *line, size_t first, size_t count),
-           (places, box, line, first, count));
+
+INLINE void find_points_loop(Points *points, const Box *box, const Line *line, size_t first,
+                             size_t count, bool with_fractions) {
+    if (line->planar && with_fractions)
+        find_each(points, box, line, first, count, true, true);
+    else if (line->planar)
+        find_each(points, box, line, first, count, true, false);
+    else if (with_fractions)
+        find_each(points, box, line, first, count, false, true);
+    else
+        find_each(points, box, line, first, count, false, false);
+}
+VECTORISED(find_points,
+           (Points * points, const Box *box, const Line *line, size_t first, size_t count,
+            bool with_fractions),
+           (points, box, line, first, count, with_fractions));
 
 INLINE void fetch_each(uint8_t *restrict out, const uint8_t *restrict voxels,
                        const uint32_t *places, size_t count, size_t item_size) {
@@ -52,17 +75,17 @@ INLINE void fetch_each(uint8_t *restrict out, const uint8_t *restrict voxels,
 }
 
 void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out) {
-    _Alignas(32) uint32_t places[LINE_BLOCK];
-    find_places(places, box, line, first, count);
+    Points points;
+    find_points(&points, box, line, first, count, false);
     size_t size = type_size(box->type);
     if (size == 1)
-        fetch_each(out, box->data, places, count, 1);
+        fetch_each(out, box->data, points.places, count, 1);
     else if (size == 2)
-        fetch_each(out, box->data, places, count, 2);
+        fetch_each(out, box->data, points.places, count, 2);
     else if (size == 4)
-        fetch_each(out, box->data, places, count, 4);
+        fetch_each(out, box->data, points.places, count, 4);
     else
-        fetch_each(out, box->data, places, count, 8);
+        fetch_each(out, box->data, points.places, count, 8);
 }
 
 /* A neighbour of weight 0 may be NaN, or lie outside the box, and must not count. */
@@ -82,30 +105,26 @@ INLINE float mix_slice(const Box *box, size_t place, float down, float across, T
                mix(voxel(box, below, type), voxel(box, below + 1, type), across), down);
 }
 
-INLINE void mix_points(const Box *box, const Line *line, size_t first, size_t count,
-                       const uint32_t *places, float *restrict out, Type type) {
-    int32_t mask = (1 << line->fraction_bits) - 1;
+INLINE void mix_points(const Box *box, const Points *points, size_t count, bool planar,
+                       float *restrict out, Type type) {
     for (size_t at = 0; at < count; at++) {
-        float fractions[3];
-        for (Axis axis = line->planar ? ROW : SLICE; axis < 3; axis++)
-            fractions[axis] = (float)(coordinate(track(line, axis, first), at) & mask) * line->unit;
-        out[at] = mix_slice(box, places[at], fractions[ROW], fractions[COLUMN], type);
-        if (!line->planar) {
-            size_t behind = (size_t)places[at] + box->slice_stride;
-            out[at] = mix(out[at], mix_slice(box, behind, fractions[ROW], fractions[COLUMN], type),
-                          fractions[SLICE]);
-        }
+        size_t place = points->places[at];
+        float down = points->fractions[ROW][at], across = points->fractions[COLUMN][at];
+        out[at] = mix_slice(box, place, down, across, type);
+        if (!planar)
+            out[at] = mix(out[at], mix_slice(box, place + box->slice_stride, down, across, type),
+                          points->fractions[SLICE][at]);
     }
 }
 
-static void interpolate_portable(const Box *box, const Line *line, size_t first, size_t count,
-                                 const uint32_t *places, float *out) {
+static void interpolate_portable(const Box *box, const Points *points, size_t count, bool planar,
+                                 float *out) {
     if (box->type == F32)
-        mix_points(box, line, first, count, places, out, F32);
+        mix_points(box, points, count, planar, out, F32);
     else if (box->type == I16)
-        mix_points(box, line, first, count, places, out, I16);
+        mix_points(box, points, count, planar, out, I16);
     else
-        mix_points(box, line, first, count, places, out, U16);
+        mix_points(box, points, count, planar, out, U16);
 }
 
 #ifdef AVX2
@@ -133,70 +152,67 @@ AVX2 INLINE __m256 mix_eight_across(const uint8_t *row, const size_t places[8], 
         return mix_eight((__m256)fetch_eight(row, places, 4),
                          (__m256)fetch_eight(row + 4, places, 4), across, type);
     __m256i pairs = fetch_eight(row, places, 2);
-    __m256i first = type == I16 ? _mm256_madd_epi16(pairs, _mm256_set1_epi32(1))
-                                : _mm256_and_si256(pairs, _mm256_set1_epi32(0xFFFF));
-    __m256i second = type == I16 ? _mm256_srai_epi32(pairs, 16) : _mm256_srli_epi32(pairs, 16);
-    return mix_eight(_mm256_cvtepi32_ps(first), _mm256_cvtepi32_ps(second), across, type);
+    if (type == U16)
+        return mix_eight(_mm256_cvtepi32_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(0xFFFF))),
+                         _mm256_cvtepi32_ps(_mm256_srli_epi32(pairs, 16)), across, type);
+    __m256i first = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1));
+    __m256i rise = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | (uint16_t)-1));
+    return _mm256_cvtepi32_ps(first) + across * _mm256_cvtepi32_ps(rise);
 }
 
-AVX2 INLINE __m256 mix_eight_in_slice(const uint8_t *slice, size_t row_size, const size_t places[8],
+AVX2 INLINE __m256 mix_eight_in_slice(const uint8_t *const rows[2], const size_t places[8],
                                       __m256 down, __m256 across, Type type) {
-    return mix_eight(mix_eight_across(slice, places, across, type),
-                     mix_eight_across(slice + row_size, places, across, type), down, type);
+    return mix_eight(mix_eight_across(rows[0], places, across, type),
+                     mix_eight_across(rows[1], places, across, type), down, type);
 }
 
-AVX2 INLINE __m256 eight_fractions(Track track, size_t at, int32_t mask, float unit) {
-    __m256i values = _mm256_loadu_si256((const void *)(track.terms + at));
-    values = _mm256_add_epi32(values, _mm256_set1_epi32((int32_t)track.base));
-    values = _mm256_max_epi32(values, _mm256_setzero_si256());
-    values = _mm256_min_epi32(values, _mm256_set1_epi32(track.last));
-    return _mm256_cvtepi32_ps(values & _mm256_set1_epi32(mask)) * unit;
+/* The compiler must forget how this address came about, or it works it out again for each load. */
+INLINE const uint8_t *box_origin(const Box *box, size_t slices, size_t rows) {
+    const uint8_t *origin =
+        box->data + (slices * box->slice_stride + rows * box->row_stride) * type_size(box->type);
+    __asm__("" : "+r"(origin));
+    return origin;
 }
 
-AVX2 INLINE void mix_vectors(const Box *box, const Line *line, size_t first, size_t count,
-                             const uint32_t *places, float *restrict out, Type type, bool planar) {
-    Track z = track(line, SLICE, first), y = track(line, ROW, first),
-          x = track(line, COLUMN, first);
-    const uint8_t *front = box->data, *back = front + box->slice_stride * type_size(type);
-    size_t row_size = box->row_stride * type_size(type);
-    int32_t mask = (1 << line->fraction_bits) - 1;
-    float unit = line->unit;
+AVX2 INLINE void mix_vectors(const Box *box, const Points *points, size_t count, bool planar,
+                             float *restrict out, Type type) {
+    const uint8_t *front[] = {box_origin(box, 0, 0), box_origin(box, 0, 1)};
+    const uint8_t *back[] = {box_origin(box, 1, 0), box_origin(box, 1, 1)};
     for (size_t at = 0; at < count; at += 8) {
-        const uint32_t *next = places + at;
+        const uint32_t *next = points->places + at;
         size_t eight[] = {next[0], next[1], next[2], next[3], next[4], next[5], next[6], next[7]};
-        __m256 down = eight_fractions(y, at, mask, unit),
-               across = eight_fractions(x, at, mask, unit);
-        __m256 values = mix_eight_in_slice(front, row_size, eight, down, across, type);
+        __m256 down = _mm256_load_ps(points->fractions[ROW] + at);
+        __m256 across = _mm256_load_ps(points->fractions[COLUMN] + at);
+        __m256 values = mix_eight_in_slice(front, eight, down, across, type);
         if (!planar)
-            values =
-                mix_eight(values, mix_eight_in_slice(back, row_size, eight, down, across, type),
-                          eight_fractions(z, at, mask, unit), type);
+            values = mix_eight(values, mix_eight_in_slice(back, eight, down, across, type),
+                               _mm256_load_ps(points->fractions[SLICE] + at), type);
         _mm256_storeu_ps(out + at, values);
     }
 }
 
-AVX2 INLINE void mix_vectors_of(const Box *box, const Line *line, size_t first, size_t count,
-                                const uint32_t *places, float *out, Type type) {
-    if (line->planar)
-        mix_vectors(box, line, first, count, places, out, type, true);
+AVX2 INLINE void mix_vectors_of(const Box *box, const Points *points, size_t count, bool planar,
+                                float *out, Type type) {
+    if (planar)
+        mix_vectors(box, points, count, true, out, type);
     else
-        mix_vectors(box, line, first, count, places, out, type, false);
+        mix_vectors(box, points, count, false, out, type);
 }
 
-AVX2 static void interpolate_avx2(const Box *box, const Line *line, size_t first, size_t count,
-                                  const uint32_t *places, float *out) {
+AVX2 static void interpolate_avx2(const Box *box, const Points *points, size_t count, bool planar,
+                                  float *out) {
     if (box->type == F32)
-        mix_vectors_of(box, line, first, count, places, out, F32);
+        mix_vectors_of(box, points, count, planar, out, F32);
     else if (box->type == I16)
-        mix_vectors_of(box, line, first, count, places, out, I16);
+        mix_vectors_of(box, points, count, planar, out, I16);
     else
-        mix_vectors_of(box, line, first, count, places, out, U16);
+        mix_vectors_of(box, points, count, planar, out, U16);
 }
 #endif
 
 void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
                    float out[LINE_BLOCK]) {
-    _Alignas(32) uint32_t places[LINE_BLOCK];
-    find_places(places, box, line, first, count);
-    CHOOSE(interpolate)(box, line, first, count, places, out);
+    Points points;
+    find_points(&points, box, line, first, count, true);
+    CHOOSE(interpolate)(box, &points, count, line->planar, out);
 }
