@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 /* So few bytes are decoded at once that they reach the next stage in the first-level cache. */
-enum { CHECKSUM_SIZE = 4, BYTES_AT_ONCE = 4096 };
+enum { CHECKSUM_SIZE = 4, BYTES_AT_ONCE = 8192 };
 
 static Status read_file(int descriptor, uint8_t *out, size_t size, uint64_t offset) {
     while (size) {

@@ -7,7 +7,7 @@
 
 bool use_avx2;
 
-enum { CACHE_LINE = 64, POOL_BLOCKS = 32, POOL_BYTES = 32 << 20 };
+enum { POOL_BLOCKS = 32, POOL_BYTES = 32 << 20 };
 
 /* A block's capacity stands in the cache line before it. */
 typedef struct {

@@ -45,6 +45,7 @@ void select_instructions(bool vector);
 
 /* Vector code may touch this many bytes after the end of any scratch memory. */
 enum { SLACK = 64 };
+enum { CACHE_LINE = 64 };
 
 /* Scratch memory that the thread keeps between calls: page faults cost more than the work. */
 void *scratch_take(size_t size);

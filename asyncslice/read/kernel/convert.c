@@ -155,6 +155,12 @@ void finish_float32_loop(float *restrict out, Values in, float shift, const Outp
 VECTORISED(finish_float32, (float *out, Values in, float shift, const Output *output),
            (out, in, shift, output));
 
+/* Adding -0 changes no number, whereas adding 0 would change -0. */
+static float float32_shift(const Converter *converter) {
+    double intercept = converter->output->intercept;
+    return !converter->scales_in_float64 && intercept != 0 ? (float)intercept : -0.0f;
+}
+
 /* The values end in `room` or, if they are float32, in `floats`. */
 static Values scale_and_normalize(const Converter *converter, Values values, Block *room,
                                   float *floats) {
@@ -172,9 +178,7 @@ static Values scale_and_normalize(const Converter *converter, Values values, Blo
             normalize_float64(room->doubles, values.count, output);
         return values;
     }
-    /* Adding -0 changes no number, whereas adding 0 would change -0. */
-    bool shifts = !converter->scales_in_float64 && output->intercept != 0;
-    finish_float32(floats, values, shifts ? (float)output->intercept : -0.0f, output);
+    finish_float32(floats, values, float32_shift(converter), output);
     return (Values){floats, F32, values.count};
 }
 
@@ -211,13 +215,43 @@ static void store(const Converter *converter, uint8_t *out, Values values) {
     stream_copy(out, values.data, values.count * type_size(converter->to));
 }
 
+#ifdef AVX2
+/* `finish_float32` and `store` in one loop for the usual CT, so that dividing overlaps with writing
+ * to memory. */
+AVX2 static void stream_normalized_avx2(const Converter *converter, float *out, const uint8_t *in,
+                                        size_t count) {
+    const Output *output = converter->output;
+    float shift = float32_shift(converter), offset = (float)output->offset,
+          range = (float)output->range;
+    __m256 low = _mm256_set1_ps((float)output->low), high = _mm256_set1_ps((float)output->high);
+    for (size_t at = 0; at < count; at += 8) {
+        __m256i voxels = _mm256_cvtepi16_epi32(_mm_loadu_si128((void *)(in + 2 * at)));
+        __m256 values = (_mm256_cvtepi32_ps(voxels) + shift - offset) / range;
+        _mm256_stream_ps(out + at, _mm256_min_ps(high, _mm256_max_ps(low, values)));
+    }
+}
+
+static bool can_stream_normalized(const Converter *converter, const uint8_t *out) {
+    return use_avx2 && converter->bypass_cache && converter->from == I16 && converter->to == F32 &&
+           (converter->output->flags & (NORMALIZE | MAP_CLASSES)) == NORMALIZE &&
+           !converter->scales_in_float64 && (uintptr_t)out % CACHE_LINE == 0;
+}
+#endif
+
 void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
              bool reverse) {
     Block rooms[3];
     size_t in_size = type_size(converter->from), out_size = type_size(converter->to);
     bool copies = converter->unchanged && converter->from == converter->to && !reverse;
     bool in_place = converter->to == F32 && !converter->bypass_cache;
-    for (size_t done = 0, taken; done < count; done += taken) {
+    size_t done = 0;
+#ifdef AVX2
+    if (!reverse && can_stream_normalized(converter, out)) {
+        done = count - count % (CACHE_LINE / sizeof(float));
+        stream_normalized_avx2(converter, (float *)out, in, done);
+    }
+#endif
+    for (size_t taken; done < count; done += taken) {
         taken = copies ? count : (size_t)least(BLOCK, count - done);
         Values values = {in + done * in_size, converter->from, taken};
         if (reverse) {
