@@ -129,6 +129,38 @@ def test_every_path_gives_the_same_bits(first):
             assert its_size == size
 
 
+def windowed(shape, low=-160, high=240):
+    outputs = plain_outputs(1, shape, np.dtype("f4"))
+    outputs["flags"], outputs["offset"], outputs["range"] = plan.NORMALIZE, low, high - low
+    outputs["low"], outputs["high"] = 0, 1
+    return outputs
+
+
+def test_skipping_the_air_around_a_body_changes_no_value():
+    for seed in range(60):
+        rng, stack_shape, shape = np.random.default_rng(seed), (7, 40, 90), (3, 50, 100)
+        voxels = rng.integers(-400, -159, stack_shape, "i2")
+        body = tuple(slice(*sorted(rng.integers(0, side + 1, 2))) for side in stack_shape)
+        voxels[body] = rng.choice([-159, 3000])  # Barely in the window, or felt by neighbours.
+        outputs = windowed(shape)
+        outputs["matrix"] = random_matrix(rng, stack_shape, shape, in_plane=seed % 2)
+        outputs["slope"], outputs["pad"] = rng.choice([(1, 0), (1, 0), (1, 0.5), (-1, 1)])
+        planned = Plan([Chunks.of_array(voxels[None])], outputs, [np.zeros(shape, "f4")])
+        *others, expected = (run(planned, path)[0][0] for path in PATHS)
+        assert all(np.array_equal(bits(got), bits(expected)) for got in others), seed
+
+
+@pytest.mark.parametrize("start", range(16))
+def test_a_window_is_the_same_at_every_alignment_of_the_batch(start):
+    voxels = np.random.default_rng(start).integers(700, 1400, (1, 1, 5, 53), "i2")
+    outputs, target = windowed(voxels.shape[1:]), np.full(300, 7, "f4")
+    outputs["start"], outputs["intercept"] = start, -1024
+    expected = target.copy()
+    expected[start:][: voxels.size] = np.clip((voxels.astype("f4") - 864) / 400, 0, 1).ravel()
+    execute(Plan([Chunks.of_array(voxels)], outputs, [target]), bypass_cache=True)
+    assert np.array_equal(bits(target), bits(expected))
+
+
 def test_the_slices_that_python_fetches_are_enough():
     for seed in range(150):
         planned = random_plan(seed)

@@ -4,11 +4,12 @@
 enum { HEADER = 12, VERSION = 1, RUN = 16, REPEATED_ROW = 0, PACKED_ROW = 1 };
 
 /* Bits per value by code, and the code that holds a number of bits. */
-static const uint8_t WIDTHS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 16, 16, 16};
+static const size_t WIDTHS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 16, 16, 16};
 static const uint8_t CODES[17] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 11, 12, 12, 12, 12};
 
 /* At these widths a value lies within two bytes. Shuffling them into its lane and multiplying puts
- * it at the lane's top, from where an arithmetic shift extends its sign. */
+ * it at the lane's top, from where an arithmetic shift extends its sign. `bytes` counts within the
+ * halves of a vector whose middle is that of the run. */
 static struct {
     _Alignas(128) uint8_t bytes[2 * RUN];
     uint16_t factors[RUN];
@@ -19,9 +20,9 @@ void delta_prepare(void) {
     for (int code = 0; code < 16; code++) {
         int width = WIDTHS[code];
         for (int lane = 0; lane < RUN; lane++) {
-            int bit = lane % 8 * width;
-            unpacking[code].bytes[2 * lane] = bit / 8;
-            unpacking[code].bytes[2 * lane + 1] = bit / 8 + 1;
+            int bit = lane % 8 * width, byte = (lane < 8 ? RUN - width : 0) + bit / 8;
+            unpacking[code].bytes[2 * lane] = byte;
+            unpacking[code].bytes[2 * lane + 1] = byte + 1;
             unpacking[code].factors[lane] = width ? 1 << (16 - width - bit % 8) : 0;
         }
         unpacking[code].shift[0] = 16 - width;
@@ -94,7 +95,8 @@ AVX2 static inline __m128i low_bytes(__m256i words) {
 
 AVX2 static inline void add_run_avx2(const uint8_t *in, size_t code, const uint8_t *above,
                                      uint8_t *out, size_t item_size) {
-    __m256i run = _mm256_loadu2_m128i((void *)(in + WIDTHS[code]), (void *)in);
+    /* What this loads before the run is at most the frame's header and table. */
+    __m256i run = _mm256_loadu_si256((void *)(in + WIDTHS[code] - RUN));
     run = _mm256_shuffle_epi8(run, _mm256_load_si256((void *)unpacking[code].bytes));
     run = _mm256_mullo_epi16(run, _mm256_load_si256((void *)unpacking[code].factors));
     run = _mm256_sra_epi16(run, _mm_load_si128((void *)unpacking[code].shift));
@@ -135,7 +137,7 @@ static Status enter_band(Delta *delta, size_t band, uint8_t *room) {
     const uint8_t *ends = delta->frame + HEADER;
     size_t start = band ? load_u32(ends + 4 * (band - 1)) : HEADER + 4 * band_count(delta->rows);
     size_t end = load_u32(ends + 4 * band);
-    if (start >= end || end > delta->frame_size)
+    if (start < HEADER + 4 * band_count(delta->rows) || start >= end || end > delta->frame_size)
         return MALFORMED;
     delta->next = delta->frame + start;
     delta->band_end = delta->frame + end;
