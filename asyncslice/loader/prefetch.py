@@ -19,8 +19,9 @@ from asyncslice.order.epoch import Epoch
 # Batches are drawn this many at a time, since the code for it leaves the cache during each step.
 _BURST = 16
 _LARGEST_BUNDLE = 32
-# An epoch that nothing follows fills the window this often, or workers would idle at its end.
-_WINDOWS_PER_EPOCH = 3
+# An epoch that nothing follows fills the window this often. With larger bundles, workers would idle
+# at its end, and much of it would go into pages that are touched for the first time.
+_WINDOWS_PER_EPOCH = 8
 
 
 class Prefetcher:

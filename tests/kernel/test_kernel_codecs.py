@@ -168,6 +168,15 @@ def test_a_crop_decodes_only_its_own_bands(path):
     assert np.array_equal(run(planned, path)[0][0][0, 0, :20], voxels[40:60])
 
 
+@pytest.mark.parametrize("path", C_PATHS)
+def test_a_band_that_starts_in_the_header_is_refused(path):
+    # The second band is said to be bytes 0 to 4, which happen to be a sound packed row.
+    frame = struct.pack("<BBHIIII", 1, 1, 32, 16, 33, 0, 4) + bytes(16)
+    planned = copying(stored([frame], Codec.DELTA, "u1", (1, 1, 33, 16)))
+    planned.outputs["shape"], planned.outputs["matrix"][0, 1, 3] = (1, 1, 16), 32
+    assert problem(planned, path) == "a chunk cannot be decoded"
+
+
 def outcome(planned, path):
     try:
         return run(planned, path)[0][0].tobytes()
