@@ -59,7 +59,14 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, variant):
 
 @pytest.mark.parametrize(
     ("page", "name"),
-    [("cp1251", "Иванов"), ("gbk", "王伟"), ("cp1252", "Muñoz"), ("mac_roman", "José")],
+    [
+        ("cp1251", "Иванов"),
+        ("gbk", "王伟"),
+        ("cp1252", "Muñoz"),
+        ("mac_roman", "José"),
+        ("cp1250", "Łęcka"),
+        ("cp932", "山田"),
+    ],
 )
 def test_a_code_page_is_read_and_named(tmp_path, page, name):
     save(tmp_path / f"{name}.nii")
@@ -75,8 +82,10 @@ def test_one_western_name_in_a_windows_file_keeps_its_accents(manifest, site):
     assert discover(manifest).cases[0].attributes == {"site": site}
 
 
-@pytest.mark.parametrize(("page", "name"), [("cp1250", "Łęcka"), ("cp932", "山田")])
-def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(tmp_path, page, name):
+@pytest.mark.parametrize("page", ["cp1250", "cp1251"])
+def test_a_path_that_a_wrong_code_page_garbles_names_the_remedy(tmp_path, page):
+    # These bytes are also a Spanish name in cp1252, so no detector can get both right.
+    name = "Muñoz".encode("cp1252").decode(page)
     save(tmp_path / f"{name}.nii")
     manifest = tmp_path / "list.csv"
     manifest.write_text(f"id;image\n{name};{name}.nii\n", page)
