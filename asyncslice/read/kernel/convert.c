@@ -96,7 +96,25 @@ AVX2 static void map_bytes_avx2(const Converter *converter, uint8_t *out, const 
 }
 #endif
 
+INLINE void find_bits_loop(const uint8_t *in, size_t count, uint8_t *found) {
+    uint8_t bits = 0;
+    for (size_t at = 0; at < count; at++)
+        bits |= in[at];
+    *found = bits;
+}
+VECTORISED(find_bits, (const uint8_t *in, size_t count, uint8_t *found), (in, count, found));
+
+/* Most of a label map is background, and most tables leave that as it is. */
+static bool stays_background(const Converter *converter, const uint8_t *in, size_t count) {
+    uint8_t bits = 1;
+    if (converter->has_byte_table && converter->byte_table[0] == 0)
+        find_bits(in, count, &bits);
+    return !bits;
+}
+
 static Values map_classes(const Converter *converter, Values values, Block *room) {
+    if (stays_background(converter, values.data, values.count))
+        return values;
     if (converter->has_byte_table) {
         CHOOSE(map_bytes)(converter, room->bytes, values.data, values.count);
         return (Values){room, U8, values.count};
