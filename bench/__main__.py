@@ -42,7 +42,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--data", type=Path, default=data, help="keeps cohorts and tuning; default: %(default)s")
     add("--results", type=Path, help="the JSON file to add to; default: DATA/results.json")
     add("--only", nargs="+", metavar="NAME", help="run just these contenders, such as lz4 npy")
-    add("--rounds", type=int, default=5, help="default: %(default)s")
+    add("--rounds", type=int, default=9, help="default: %(default)s")
     add("--seconds", type=float, default=1, help="the length of a round; default: %(default)s")
     add("--rebuild", action="store_true", help="convert asyncslice's stores again")
     add("--retune", action="store_true", help="forget which settings were the quickest")

@@ -88,7 +88,8 @@ def plot(results: Entry, path: Path) -> None:
                     middle, y = median(found), row + shift
                     axes.barh(y, middle, 0.36, color=colour, label=name)
                     axes.plot([min(found), max(found)], [y, y], color="0.2", linewidth=0.8)
-                    axes.annotate(f" {middle:.2g}x", (max(found), y), va="center", fontsize=9)
+                    label = f" {middle:.{1 if middle >= 1 else 2}f}x"
+                    axes.annotate(label, (max(*found, 1), y), va="center", fontsize=9)
         axes.axvline(1, color="0.4", linewidth=0.8, linestyle="--")
         axes.set_title(f"over the fastest peer on {kind} data", fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)

@@ -111,7 +111,7 @@ def _steady(group: str, title: str, work: Work, contenders: dict, length: float 
 
 
 def _once(group: str, title: str, cohort: str, contenders: dict[str, Contender]) -> Scenario:
-    return Scenario(group, title, Work(cohort), contenders, measure.once)
+    return Scenario(group, title, Work(cohort), contenders, measure.once, rounds=5)
 
 
 WINDOWED = Work(window=True)
@@ -187,7 +187,7 @@ SCENARIOS = {
     ),
     "scaling": Scenario(
         "training",
-        "rotate and scale",
+        "rotate and scale, by workers",
         ROTATED,
         {
             f"workers-{n}": _ours(f"`num_workers={n}`", "lz4", num_workers=n, threads_per_worker=1)
@@ -202,6 +202,7 @@ SCENARIOS = {
         Work(cold=True, passes=1),
         OURS | {"blosc2": _peer("Blosc2", "b2nd"), "npy": LOADERS["npy"]},
         measure.first_epoch,
+        rounds=5,
     ),
     "remote": Scenario(
         "training",
@@ -219,6 +220,7 @@ SCENARIOS = {
         },
         measure.remote,
         length=2,
+        rounds=5,
     ),
     "study": _steady(
         "growth",
@@ -230,6 +232,7 @@ SCENARIOS = {
             "concat": _ours("`concat` of 8", "lz4", ours.concatenated),
             "many": _ours("80 patients", "lz4", cohort="many"),
         },
+        length=2,
     ),
     "depth": _steady(
         "growth",
