@@ -4,7 +4,9 @@
 #include <float.h>
 #include <math.h>
 
-enum { LANES = 8 };
+/* A processor overlaps short loops better than one long chain of operations. So the costly steps
+ * take a block of voxels through one loop after another. */
+enum { LANES = 8, BLOCK = 256 };
 static const float TINY = 1e-7f;
 
 /* Sums run in fixed lanes, so that their order is the same with and without vectors. */
@@ -33,18 +35,22 @@ static void add_to_lanes_portable(Lanes *lanes, const float *voxels, size_t coun
 }
 
 #ifdef AVX2
-/* For fresh lanes, and a multiple of LANES voxels. */
-AVX2 static void add_to_lanes_avx2(Lanes *lanes, const float *voxels, size_t count) {
+/* For fresh lanes, and a multiple of LANES voxels. Without `checks`, all count as finite. */
+AVX2 INLINE Lanes add_vectors(Lanes lanes, const float *voxels, size_t count, bool checks) {
     __m256d sums[2] = {{0}}, squares[2] = {{0}};
-    __m256 min = _mm256_loadu_ps(lanes->min), max = _mm256_loadu_ps(lanes->max);
-    __m256i counts = {0};
+    __m256 min = _mm256_loadu_ps(lanes.min), max = _mm256_loadu_ps(lanes.max);
+    __m256i counts = _mm256_set1_epi32((int32_t)(count / LANES));
     for (size_t at = 0; at < count; at += LANES) {
-        __m256 eight = _mm256_loadu_ps(voxels + at);
-        __m256 finite = _mm256_cmp_ps(eight - eight, (__m256){0}, _CMP_EQ_OQ);
-        min = _mm256_min_ps(_mm256_blendv_ps(_mm256_set1_ps(INFINITY), eight, finite), min);
-        max = _mm256_max_ps(_mm256_blendv_ps(_mm256_set1_ps(-INFINITY), eight, finite), max);
-        counts = _mm256_sub_epi32(counts, (__m256i)finite);
-        eight = _mm256_and_ps(eight, finite);
+        __m256 eight = _mm256_loadu_ps(voxels + at), low = eight, high = eight;
+        if (checks) {
+            __m256 skipped = _mm256_cmp_ps(eight - eight, (__m256){0}, _CMP_NEQ_UQ);
+            low = _mm256_blendv_ps(eight, _mm256_set1_ps(INFINITY), skipped);
+            high = _mm256_blendv_ps(eight, _mm256_set1_ps(-INFINITY), skipped);
+            counts = _mm256_add_epi32(counts, (__m256i)skipped);
+            eight = _mm256_andnot_ps(skipped, eight);
+        }
+        min = _mm256_min_ps(low, min);
+        max = _mm256_max_ps(high, max);
         __m256d fours[] = {_mm256_cvtps_pd(_mm256_castps256_ps128(eight)),
                            _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1))};
         for (int half = 0; half < 2; half++) {
@@ -52,11 +58,21 @@ AVX2 static void add_to_lanes_avx2(Lanes *lanes, const float *voxels, size_t cou
             squares[half] += fours[half] * fours[half];
         }
     }
-    memcpy(lanes->sum, sums, sizeof sums);
-    memcpy(lanes->squares, squares, sizeof squares);
-    _mm256_storeu_ps(lanes->min, min);
-    _mm256_storeu_ps(lanes->max, max);
-    _mm256_storeu_si256((void *)lanes->count, counts);
+    memcpy(lanes.sum, sums, sizeof sums);
+    memcpy(lanes.squares, squares, sizeof squares);
+    _mm256_storeu_ps(lanes.min, min);
+    _mm256_storeu_ps(lanes.max, max);
+    _mm256_storeu_si256((void *)lanes.count, counts);
+    return lanes;
+}
+
+/* Nearly always every voxel is finite, which the sums then show. */
+AVX2 static void add_to_lanes_avx2(Lanes *lanes, const float *voxels, size_t count) {
+    Lanes unchecked = add_vectors(*lanes, voxels, count, false);
+    bool finite = true;
+    for (size_t lane = 0; lane < LANES; lane++)
+        finite &= isfinite(unchecked.sum[lane]) != 0;
+    *lanes = finite ? unchecked : add_vectors(*lanes, voxels, count, true);
 }
 #endif
 
@@ -102,17 +118,27 @@ INLINE float either(bool condition, float yes, float no) {
 }
 
 /* Raises each voxel's share of the way from `from` to `from + range` to a power. */
-INLINE void bend_loop(Image *image, float from, float range, float gamma) {
-    float *voxels = image->voxels, divisor = copysignf(fmaxf(fabsf(range), TINY), range);
-    for (size_t at = 0, count = image->count; at < count; at++) {
-        float voxel = voxels[at], share = (voxel - from) / divisor;
-        int32_t bits = (int32_t)load_u32(&share); /* Held within FLT_MIN and 1. */
+INLINE void bend_block(float *restrict voxels, size_t count, float from, float range, float gamma) {
+    float shares[BLOCK], powers[BLOCK], divisor = copysignf(fmaxf(fabsf(range), TINY), range);
+    for (size_t at = 0; at < count; at++)
+        shares[at] = (voxels[at] - from) / divisor;
+    for (size_t at = 0; at < count; at++) {
+        int32_t bits = (int32_t)load_u32(shares + at); /* Held within FLT_MIN and 1. */
         bits = bits > 0x00800000 ? bits : 0x00800000;
         bits = bits < 0x3F800000 ? bits : 0x3F800000;
-        float power = power2(gamma * logarithm2(load_f32(&bits)));
-        float bent = either(share > 0, power, 0) * range + from;
-        voxels[at] = either(fabsf(voxel) <= FLT_MAX, bent, voxel);
+        powers[at] = gamma * logarithm2(load_f32(&bits));
     }
+    for (size_t at = 0; at < count; at++)
+        powers[at] = power2(powers[at]);
+    for (size_t at = 0; at < count; at++) {
+        float bent = either(shares[at] > 0, powers[at], 0) * range + from;
+        voxels[at] = either(fabsf(voxels[at]) <= FLT_MAX, bent, voxels[at]);
+    }
+}
+
+INLINE void bend_loop(Image *image, float from, float range, float gamma) {
+    for (size_t at = 0; at < image->count; at += BLOCK)
+        bend_block(image->voxels + at, least(BLOCK, image->count - at), from, range, gamma);
 }
 VECTORISED(bend, (Image * image, float from, float range, float gamma),
            (image, from, range, gamma));
@@ -133,18 +159,30 @@ INLINE uint32_t scramble(uint32_t key) {
 }
 
 /* Box and Muller's method, from two hashes of the voxel's number. */
-INLINE void add_noise_loop(Image *image, uint32_t seed, float sigma) {
-    float *voxels = image->voxels;
-    for (int32_t at = 0, count = (int32_t)image->count; at < count; at++) {
-        uint32_t first = scramble(scramble(at) + seed), second = scramble(first ^ seed);
-        float uniform = (float)((int32_t)(first >> 8) + 1) * 0x1p-24f;
-        float radius = sqrtf(logarithm2(uniform) * -1.38629436f);
-        float angle = (float)((int32_t)second >> 8) * (0x1p-23f * 1.57079633f),
+INLINE void add_noise_block(float *restrict voxels, uint32_t first, int32_t count, uint32_t seed,
+                            float sigma) {
+    uint32_t hashes[BLOCK];
+    float radii[BLOCK];
+    for (int32_t at = 0; at < count; at++)
+        hashes[at] = scramble(scramble(first + at) + seed);
+    for (int32_t at = 0; at < count; at++)
+        radii[at] = logarithm2((float)((int32_t)(hashes[at] >> 8) + 1) * 0x1p-24f);
+    for (int32_t at = 0; at < count; at++) {
+        radii[at] = sqrtf(radii[at] * -1.38629436f);
+        hashes[at] = scramble(hashes[at] ^ seed);
+    }
+    for (int32_t at = 0; at < count; at++) {
+        float angle = (float)((int32_t)hashes[at] >> 8) * (0x1p-23f * 1.57079633f),
               square = angle * angle;
         float sum = ((2.7557319e-6f * square - 1.9841270e-4f) * square + 8.3333333e-3f) * square;
         float sine = ((sum - 0.16666667f) * square + 1) * angle;
-        voxels[at] += radius * sine * sigma;
+        voxels[at] += radii[at] * sine * sigma;
     }
+}
+
+INLINE void add_noise_loop(Image *image, uint32_t seed, float sigma) {
+    for (size_t at = 0; at < image->count; at += BLOCK)
+        add_noise_block(image->voxels + at, at, least(BLOCK, image->count - at), seed, sigma);
 }
 VECTORISED(add_noise, (Image * image, uint32_t seed, float sigma), (image, seed, sigma));
 
