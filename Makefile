@@ -74,7 +74,9 @@ aarch64: build/corpus
 NEWEST_PYTHON ?= python3.13
 PYTHON_newest = $(NEWEST_PYTHON)
 PYTHON_oldest = $(PYTHON)
-ORACLES_newest := tensorstore ome-zarr-models nifti-zarr
+ORACLES := tensorstore ome-zarr-models nifti-zarr scipy
+# The oldest typer calls what later releases of click deprecate, and warnings fail the tests.
+PINS_oldest := click==8.1.8
 TESTS ?= tests
 
 test-newest test-oldest: test-%: .venv-%/installed $(VENV)/installed
@@ -84,7 +86,7 @@ test-newest test-oldest: test-%: .venv-%/installed $(VENV)/installed
 .venv-%/installed: pyproject.toml
 	$(PYTHON_$*) -m venv .venv-$*
 	.venv-$*/bin/python tools/requirements.py $* > .venv-$*/requirements.txt
-	.venv-$*/bin/pip install --quiet --upgrade -r .venv-$*/requirements.txt $(ORACLES_$*) \
+	.venv-$*/bin/pip install --quiet --upgrade -r .venv-$*/requirements.txt $(PINS_$*) $(ORACLES) \
 		hypothesis pytest pytest-timeout pytest-xdist setuptools
 	.venv-$*/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	.venv-$*/bin/python -m compileall -q asyncslice

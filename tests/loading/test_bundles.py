@@ -108,6 +108,7 @@ def test_neighbouring_batches_may_differ_in_shape(long):
 
 
 def test_a_tensor_shares_nothing_with_its_neighbours(long, bundles):
+    pytest.importorskip("torch")
     with make(SliceDataset(long, size=(4, 4)), batch_size=2, output="torch") as loader:
         batches = list(loader)
     assert max(bundles) > 2
