@@ -161,6 +161,27 @@ def test_a_window_is_the_same_at_every_alignment_of_the_batch(start):
     assert np.array_equal(bits(target), bits(expected))
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("dtype", ["u1", "i8"])
+@pytest.mark.parametrize("listed", [[], [0, 15], [5, 16], range(1, 118), [128, 255], range(256)])
+def test_byte_labels_are_mapped_as_by_indexing_a_table(path, keeps, dtype, listed):
+    rng, listed = np.random.default_rng(0), list(listed)
+    runs = np.concatenate([np.arange(256), np.zeros(60, int), rng.integers(16, size=60)])
+    labels = rng.permutation(runs).repeat(rng.choice([1, 3, 40, 150], len(runs))).astype("u1")
+    table = np.arange(256) * keeps
+    table[listed] = rng.integers(1, 256, len(listed))
+    outputs = plain_outputs(1, (1, 1, len(labels)), np.dtype(dtype))
+    outputs["flags"] = plan.NEAREST | plan.MAP_CLASSES | plan.KEEP_UNLISTED * keeps
+    outputs["class_count"] = len(listed)
+    classes = np.array([(value, table[value]) for value in listed], plan.CLASS)
+    stack, target = Chunks.of_array(labels.reshape(1, 1, 1, -1)), np.zeros(len(labels), dtype)
+    for bypass_cache in (False, True):
+        planned = Plan([stack], outputs, [target], classes=classes)
+        (got,), _ = run(planned, path, bypass_cache=bypass_cache)
+        assert np.array_equal(got, table[labels])
+
+
 def test_the_slices_that_python_fetches_are_enough():
     for seed in range(150):
         planned = random_plan(seed)

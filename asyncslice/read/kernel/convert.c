@@ -70,51 +70,57 @@ void converter_init(Converter *converter, const Plan *plan, const Output *output
         make_byte_table(converter);
 }
 
+INLINE void map_each_byte(const uint8_t *table, uint8_t *out, const uint8_t *in, size_t count) {
+    for (size_t at = 0; at < count; at++)
+        out[at] = table[in[at]];
+}
+
+/* Most of a label map is background. */
 static void map_bytes_portable(const Converter *converter, uint8_t *out, const uint8_t *in,
                                size_t count) {
-    for (size_t at = 0; at < count; at++)
-        out[at] = converter->byte_table[in[at]];
+    const uint8_t *table = converter->byte_table;
+    size_t at = 0;
+    for (; at + 16 <= count; at += 16)
+        if (load_u64(in + at) | load_u64(in + at + 8))
+            map_each_byte(table, out + at, in + at, 16);
+        else
+            memset(out + at, table[0], 16);
+    map_each_byte(table, out + at, in + at, count - at);
 }
 
 #ifdef AVX2
 /* A shuffle looks up sixteen entries, and gives 0 for a byte whose top bit is set. */
+AVX2 INLINE __m256i look_up(const uint8_t *entries, __m256i labels) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)entries)),
+                               _mm256_adds_epu8(labels, _mm256_set1_epi8(128 - 16)));
+}
+
+/* Where all labels are below 16, as in the background, the table's first row is enough. */
 AVX2 static void map_bytes_avx2(const Converter *converter, uint8_t *out, const uint8_t *in,
                                 size_t count) {
+    enum { VECTORS = 2, STEP = 32 * VECTORS };
+    const uint8_t *table = converter->byte_table, *end = table + 16 * converter->byte_table_rows;
     size_t at = 0;
-    for (; at + 32 <= count; at += 32) {
-        __m256i labels = _mm256_loadu_si256((void *)(in + at)), mapped = _mm256_setzero_si256();
-        int rows = _mm256_testz_si256(labels, labels) ? 1 : converter->byte_table_rows;
-        for (int row = 0; row < rows; row++) {
-            __m128i entries = _mm_loadu_si128((void *)(converter->byte_table + 16 * row));
-            __m256i places = _mm256_adds_epu8(labels, _mm256_set1_epi8(128 - 16));
-            mapped |= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), places);
-            labels = _mm256_sub_epi8(labels, _mm256_set1_epi8(16));
+    for (; at + STEP <= count; at += STEP) {
+        __m256i labels[VECTORS], mapped[VECTORS], bits = {0};
+        for (int one = 0; one < VECTORS; one++) {
+            bits |= labels[one] = _mm256_loadu_si256((__m256i *)(in + at) + one);
+            mapped[one] = look_up(table, labels[one]);
         }
-        _mm256_storeu_si256((void *)(out + at), mapped);
+        if (!_mm256_testz_si256(bits, _mm256_set1_epi8(-16)))
+            for (const uint8_t *row = table + 16; row < end; row += 16)
+                for (int one = 0; one < VECTORS; one++) {
+                    labels[one] = _mm256_sub_epi8(labels[one], _mm256_set1_epi8(16));
+                    mapped[one] |= look_up(row, labels[one]);
+                }
+        for (int one = 0; one < VECTORS; one++)
+            _mm256_storeu_si256((__m256i *)(out + at) + one, mapped[one]);
     }
     map_bytes_portable(converter, out + at, in + at, count - at);
 }
 #endif
 
-INLINE void find_bits_loop(const uint8_t *in, size_t count, uint8_t *found) {
-    uint8_t bits = 0;
-    for (size_t at = 0; at < count; at++)
-        bits |= in[at];
-    *found = bits;
-}
-VECTORISED(find_bits, (const uint8_t *in, size_t count, uint8_t *found), (in, count, found));
-
-/* Most of a label map is background, and most tables leave that as it is. */
-static bool stays_background(const Converter *converter, const uint8_t *in, size_t count) {
-    uint8_t bits = 1;
-    if (converter->has_byte_table && converter->byte_table[0] == 0)
-        find_bits(in, count, &bits);
-    return !bits;
-}
-
 static Values map_classes(const Converter *converter, Values values, Block *room) {
-    if (stays_background(converter, values.data, values.count))
-        return values;
     if (converter->has_byte_table) {
         CHOOSE(map_bytes)(converter, room->bytes, values.data, values.count);
         return (Values){room, U8, values.count};
@@ -262,7 +268,8 @@ void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t
     size_t in_size = type_size(converter->from), out_size = type_size(converter->to);
     bool copies = converter->unchanged && converter->from == converter->to && !reverse;
     bool in_place = converter->to == F32 && !converter->bypass_cache;
-    size_t done = 0;
+    /* Labels that stay bytes all the way fill a Block with more of them. */
+    size_t done = 0, block = converter->has_byte_table && out_size == 1 ? sizeof(Block) : BLOCK;
 #ifdef AVX2
     if (!reverse && can_stream_normalized(converter, out)) {
         done = count - count % (CACHE_LINE / sizeof(float));
@@ -270,7 +277,7 @@ void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t
     }
 #endif
     for (size_t taken; done < count; done += taken) {
-        taken = copies ? count : (size_t)least(BLOCK, count - done);
+        taken = copies ? count : (size_t)least(block, count - done);
         Values values = {in + done * in_size, converter->from, taken};
         if (reverse) {
             mirror(rooms + 2, in + (count - done - taken) * in_size, taken, in_size);
