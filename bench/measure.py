@@ -184,12 +184,27 @@ def _status_mb(name: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024 / 1e6
 
 
-def _evict(files: list[Path]) -> None:
-    """Drop files from the page cache, and make sure of it by reading from the largest."""
+def warm(files: list[Path]) -> None:
+    """Cache files afresh. Linux caches what is read in order in larger, quicker pages than what is
+    read at random, so otherwise a rate would depend on which scenarios had run before."""
+    _drop_from_cache(files)
+    buffer = bytearray(1 << 20)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _drop_from_cache(files: list[Path]) -> None:
     for path in files:
         with path.open("rb") as file:
             os.fdatasync(file)  # Dirty pages would stay.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _evict(files: list[Path]) -> None:
+    """Drop files from the page cache, and make sure of it by reading from the largest."""
+    _drop_from_cache(files)
     before = _disk_bytes()
     with max(files, key=lambda path: path.stat().st_size).open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)

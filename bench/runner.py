@@ -21,6 +21,7 @@ from typing import Any
 from bench.check import Mismatch
 from bench.cohorts import open_cohort
 from bench.job import CORES, Contender, Figures, Job, Scenario, Skip
+from bench.measure import warm
 
 _PATIENCE_SECONDS = 300
 _context = multiprocessing.get_context("forkserver")
@@ -172,7 +173,7 @@ def _take_turns(scenario: Scenario, entrants: list[tuple[Contender, Job]], round
     trials = [Trial(scenario, *entrant) for entrant in entrants]
     for cohort, form in {(job.cohort, job.settings.get("form")) for _, job in entrants}:
         if form and not scenario.work.cold:
-            _warm(cohort.files(form))
+            warm(cohort.files(form))
     with ExitStack() as stack:
         for trial in trials:
             stack.callback(trial.close)
@@ -186,14 +187,6 @@ def _take_turns(scenario: Scenario, entrants: list[tuple[Contender, Job]], round
                     if isinstance(outcomes[index], Exception) or scenario.work.cold:
                         trials[index].close()  # Pages that it maps could not be evicted.
     return outcomes
-
-
-def _warm(files: list[Path]) -> None:
-    buffer = bytearray(1 << 20)
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
 
 
 def _excuse(error: Exception) -> dict[str, str]:
