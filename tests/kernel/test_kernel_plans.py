@@ -150,6 +150,31 @@ def test_skipping_the_air_around_a_body_changes_no_value():
         assert all(np.array_equal(bits(got), bits(expected)) for got in others), seed
 
 
+@pytest.mark.parametrize("dtype", ["i2", "u1", "u2", "f4"])
+def test_skipping_the_corners_around_a_body_changes_no_value(dtype):
+    """Single voxels at the very start of a strip are the closest that a cut corner comes."""
+    for seed in range(40):
+        rng, side, shape = np.random.default_rng(seed), 112, (1, 260, 260)
+        voxels = np.zeros((2, side + 8, side + 16), dtype)
+        row = 16 * rng.integers(1, 3)
+        for spot in [(0, 48), (48, 0), (row, 48 - row)]:
+            for flips in np.ndindex(2, 2):
+                y, x = np.where(flips, side - 1 - np.array(spot), spot)
+                voxels[seed % 2 * rng.integers(2), y + 4, x] = 200
+        outputs = windowed(shape, low=0)
+        outputs["flags"] |= plan.NEAREST * (dtype != "i2" or seed % 4 == 0)
+        angle = rng.choice([0, np.pi / 4, np.pi / 2, *rng.uniform(0, 7, 3)])
+        turn = 0.45 * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        outputs["matrix"][0, 1:, 1:] = np.column_stack([turn, side / 2 - turn @ (130, 130)])
+        outputs["matrix"][0, 0, 3] = 0.4 * (dtype == "i2")
+        planned = Plan([Chunks.of_array(voxels[None])], outputs, [np.ones(shape, "f4")])
+        (expected,), _ = run(planned, "reference")
+        assert expected.any()
+        for path in C_PATHS:
+            (got,), _ = run(planned, path, bypass_cache=seed % 3 == 0)
+            assert np.array_equal(bits(got), bits(expected)), (seed, path)
+
+
 @pytest.mark.parametrize("start", range(16))
 def test_a_window_is_the_same_at_every_alignment_of_the_batch(start):
     voxels = np.random.default_rng(start).integers(700, 1400, (1, 1, 5, 53), "i2")

@@ -67,6 +67,16 @@ VECTORISED(find_points,
             bool with_fractions),
            (points, box, line, first, count, with_fractions));
 
+/* Loads are what sampling waits for, so each one brings two places. */
+INLINE void load_places(size_t eight[8], const uint32_t *places) {
+    for (size_t at = 0; at < 8; at += 2) {
+        uint64_t two = load_u64(places + at);
+        __asm__("" : "+r"(two));
+        eight[at] = (uint32_t)two;
+        eight[at + 1] = two >> 32;
+    }
+}
+
 INLINE void fetch_each(uint8_t *restrict out, const uint8_t *restrict voxels,
                        const uint32_t *places, size_t count, size_t item_size) {
 #pragma GCC unroll 8
@@ -74,12 +84,24 @@ INLINE void fetch_each(uint8_t *restrict out, const uint8_t *restrict voxels,
         memcpy(out + at * item_size, voxels + places[at] * item_size, item_size);
 }
 
+/* Eight labels make one store. */
+static void fetch_bytes(uint8_t *restrict out, const uint8_t *restrict voxels,
+                        const uint32_t *places, size_t count) {
+    for (size_t at = 0, eight[8]; at < count; at += 8) {
+        load_places(eight, places + at);
+        uint64_t bytes = 0;
+        for (size_t place = 0; place < 8; place++)
+            bytes |= (uint64_t)voxels[eight[place]] << 8 * place;
+        memcpy(out + at, &bytes, sizeof bytes);
+    }
+}
+
 void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out) {
     Points points;
     find_points(&points, box, line, first, count, false);
     size_t size = type_size(box->type);
     if (size == 1)
-        fetch_each(out, box->data, points.places, count, 1);
+        fetch_bytes(out, box->data, points.places, count);
     else if (size == 2)
         fetch_each(out, box->data, points.places, count, 2);
     else if (size == 4)
@@ -145,25 +167,56 @@ AVX2 INLINE __m256 mix_eight(__m256 first, __m256 second, __m256 fractions, Type
     return _mm256_blendv_ps(mixed, first, _mm256_cmp_ps(fractions, (__m256){0}, _CMP_EQ_OQ));
 }
 
-/* One load holds both neighbours of a 16-bit type. */
-AVX2 INLINE __m256 mix_eight_across(const uint8_t *row, const size_t places[8], __m256 across,
-                                    Type type) {
+/* Eight points' neighbours on their left and right. One load holds both of a 16-bit type. */
+typedef struct {
+    __m256i left, right;
+} Pairs;
+
+AVX2 INLINE Pairs fetch_pairs(const uint8_t *row, const size_t places[8], Type type) {
     if (type == F32)
-        return mix_eight((__m256)fetch_eight(row, places, 4),
-                         (__m256)fetch_eight(row + 4, places, 4), across, type);
-    __m256i pairs = fetch_eight(row, places, 2);
+        return (Pairs){fetch_eight(row, places, 4), fetch_eight(row + 4, places, 4)};
+    return (Pairs){.left = fetch_eight(row, places, 2)};
+}
+
+AVX2 INLINE __m256 mix_pairs(Pairs pairs, __m256 across, Type type) {
+    __m256i both = pairs.left;
+    if (type == F32)
+        return mix_eight((__m256)pairs.left, (__m256)pairs.right, across, type);
     if (type == U16)
-        return mix_eight(_mm256_cvtepi32_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(0xFFFF))),
-                         _mm256_cvtepi32_ps(_mm256_srli_epi32(pairs, 16)), across, type);
-    __m256i first = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1));
-    __m256i rise = _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | (uint16_t)-1));
+        return mix_eight(_mm256_cvtepi32_ps(_mm256_and_si256(both, _mm256_set1_epi32(0xFFFF))),
+                         _mm256_cvtepi32_ps(_mm256_srli_epi32(both, 16)), across, type);
+    __m256i first = _mm256_madd_epi16(both, _mm256_set1_epi32(1));
+    __m256i rise = _mm256_madd_epi16(both, _mm256_set1_epi32(1 << 16 | (uint16_t)-1));
     return _mm256_cvtepi32_ps(first) + across * _mm256_cvtepi32_ps(rise);
 }
 
-AVX2 INLINE __m256 mix_eight_in_slice(const uint8_t *const rows[2], const size_t places[8],
-                                      __m256 down, __m256 across, Type type) {
-    return mix_eight(mix_eight_across(rows[0], places, across, type),
-                     mix_eight_across(rows[1], places, across, type), down, type);
+/* Above and below in the nearer slice, and then in the farther one. */
+typedef struct {
+    Pairs rows[4];
+} Neighbours;
+
+AVX2 INLINE Neighbours fetch_neighbours(const uint8_t *const origins[4], const uint32_t *places,
+                                        bool planar, Type type) {
+    size_t eight[8];
+    load_places(eight, places);
+    Neighbours neighbours = {0};
+    for (int row = 0; row < (planar ? 2 : 4); row++)
+        neighbours.rows[row] = fetch_pairs(origins[row], eight, type);
+    return neighbours;
+}
+
+AVX2 INLINE __m256 mix_neighbours(Neighbours neighbours, const Points *points, size_t at,
+                                  bool planar, Type type) {
+    const Pairs *rows = neighbours.rows;
+    __m256 down = _mm256_load_ps(points->fractions[ROW] + at);
+    __m256 across = _mm256_load_ps(points->fractions[COLUMN] + at);
+    __m256 near =
+        mix_eight(mix_pairs(rows[0], across, type), mix_pairs(rows[1], across, type), down, type);
+    if (planar)
+        return near;
+    __m256 far =
+        mix_eight(mix_pairs(rows[2], across, type), mix_pairs(rows[3], across, type), down, type);
+    return mix_eight(near, far, _mm256_load_ps(points->fractions[SLICE] + at), type);
 }
 
 /* The compiler must forget how this address came about, or it works it out again for each load. */
@@ -174,21 +227,19 @@ INLINE const uint8_t *box_origin(const Box *box, size_t slices, size_t rows) {
     return origin;
 }
 
+/* It fetches one vector ahead, or mixing would clog the processor while it waits for voxels. */
 AVX2 INLINE void mix_vectors(const Box *box, const Points *points, size_t count, bool planar,
                              float *restrict out, Type type) {
-    const uint8_t *front[] = {box_origin(box, 0, 0), box_origin(box, 0, 1)};
-    const uint8_t *back[] = {box_origin(box, 1, 0), box_origin(box, 1, 1)};
-    for (size_t at = 0; at < count; at += 8) {
-        const uint32_t *next = points->places + at;
-        size_t eight[] = {next[0], next[1], next[2], next[3], next[4], next[5], next[6], next[7]};
-        __m256 down = _mm256_load_ps(points->fractions[ROW] + at);
-        __m256 across = _mm256_load_ps(points->fractions[COLUMN] + at);
-        __m256 values = mix_eight_in_slice(front, eight, down, across, type);
-        if (!planar)
-            values = mix_eight(values, mix_eight_in_slice(back, eight, down, across, type),
-                               _mm256_load_ps(points->fractions[SLICE] + at), type);
-        _mm256_storeu_ps(out + at, values);
+    const uint8_t *origins[] = {box_origin(box, 0, 0), box_origin(box, 0, 1), box_origin(box, 1, 0),
+                                box_origin(box, 1, 1)};
+    Neighbours present = fetch_neighbours(origins, points->places, planar, type);
+    size_t at = 0;
+    for (; at + 8 < count; at += 8) {
+        Neighbours next = fetch_neighbours(origins, points->places + at + 8, planar, type);
+        _mm256_storeu_ps(out + at, mix_neighbours(present, points, at, planar, type));
+        present = next;
     }
+    _mm256_storeu_ps(out + at, mix_neighbours(present, points, at, planar, type));
 }
 
 AVX2 INLINE void mix_vectors_of(const Box *box, const Points *points, size_t count, bool planar,

@@ -1,6 +1,12 @@
 /* Walks an output row by row: pads what lies outside the stack, and samples the rest. */
 #include "resample.h"
 
+/* In one direction, a straight row is within the bounds from about the column
+ * `(near - base) * pace` to `(far - base) * pace`. */
+typedef struct {
+    double near, far, pace;
+} Passage;
+
 typedef struct {
     const Output *output;
     const Footprint *footprint;
@@ -11,13 +17,15 @@ typedef struct {
     bool crosses_slices;
     Elastic *elastic;
     uint8_t *outside, *row;
-    /* The rest is by axis of the stack. What is sampled lies from `low` to `high`. */
-    int64_t low[3], high[3];
-    /* The terms of a row's columns, and what the row itself adds. The line has them cut to 32
-     * bits: a sum that lies within the stack is right even so. */
+    Bounds bounds;
+    /* By axis of the stack: the terms of a row's columns, and what the row itself adds. The line
+     * has them cut to 32 bits: a sum that lies within the stack is right even so. */
     int64_t *terms[3], *displaced[3], base[3];
+    int64_t *row_terms[3];
     Line line;
-    int64_t crossings[3][2];
+    Passage passages[DIRECTIONS];
+    /* The columns of `row` that may hold something other than padding. */
+    int64_t written[2];
 } Walk;
 
 static void aim_line(Walk *walk) {
@@ -50,50 +58,83 @@ static void sample_columns(const Walk *walk, int64_t first, int64_t end) {
 }
 
 static void pad_columns(const Walk *walk, int64_t first, int64_t end) {
-    pad(&walk->converter, walk->row + first * walk->item_size, end - first);
+    if (first < end)
+        pad(&walk->converter, walk->row + first * walk->item_size, end - first);
 }
 
 static Axis first_bounded_axis(const Walk *walk) {
     return walk->output->flags & NEIGHBOURS ? ROW : SLICE;
 }
 
-/* The first column whose term times `sign` is at least `bound`. It lies near the last row's. */
-static int64_t crossing(const int64_t *terms, int64_t width, int sign, int64_t bound,
-                        int64_t column) {
-    if (sign * terms[0] >= bound || sign * terms[width - 1] < bound)
-        return sign * terms[0] >= bound ? 0 : width;
-    while (column > 0 && sign * terms[column - 1] >= bound)
-        column--;
-    while (column < width && sign * terms[column] < bound)
-        column++;
-    return column;
+static Passage plan_passage(double start, double slope, int64_t low, int64_t high) {
+    /* Far more than the terms' rounding, so that no column is lost. */
+    const double margin = 1024, least_slope = 0x1p-30;
+    double ends[] = {low - margin - start, high + margin - start};
+    slope = fabs(slope) < least_slope ? least_slope : slope;
+    return (Passage){ends[slope < 0], ends[slope > 0], 1 / slope};
 }
 
-/* A straight row enters the stack once and leaves it once. */
-static void write_straight_row(Walk *walk) {
-    int64_t first = 0, end = walk->width;
+#define IN_EACH_DIRECTION(z, y, x) {z, y, x, (y) + (x), (y) - (x)}
+
+static void plan_passages(Walk *walk) {
+    const double (*matrix)[4] = walk->output->matrix;
+    double one = 1 << walk->line.fraction_bits;
+    double starts[] = IN_EACH_DIRECTION(*walk->terms[0], *walk->terms[1], *walk->terms[2]);
+    double slopes[] = IN_EACH_DIRECTION(matrix[0][COLUMN], matrix[1][COLUMN], matrix[2][COLUMN]);
+    for (int way = 0; way < DIRECTIONS; way++)
+        walk->passages[way] = plan_passage(starts[way], slopes[way] * one, walk->bounds.low[way],
+                                           walk->bounds.high[way]);
+    if (first_bounded_axis(walk) != SLICE)
+        walk->passages[SLICE] = (Passage){-INFINITY, INFINITY, 1};
+}
+
+INLINE bool is_outside(const Walk *walk, int64_t column) {
+    bool outside = false;
     for (Axis axis = first_bounded_axis(walk); axis < 3; axis++) {
-        int sign = walk->output->matrix[axis][COLUMN] < 0 ? -1 : 1;
-        int64_t near = walk->low[axis] - walk->base[axis],
-                far = walk->high[axis] - walk->base[axis];
-        int64_t bounds[] = {sign < 0 ? -far : near, (sign < 0 ? -near : far) + 1};
-        int64_t *found = walk->crossings[axis];
-        for (int side = 0; side < 2; side++)
-            found[side] = crossing(walk->terms[axis], walk->width, sign, bounds[side], found[side]);
-        first = greatest(first, found[0]);
-        end = least(end, found[1]);
+        int64_t coordinate = walk->base[axis] + walk->terms[axis][column];
+        outside |= (coordinate < walk->bounds.low[axis]) | (coordinate > walk->bounds.high[axis]);
     }
-    end = greatest(first, end);
-    pad_columns(walk, 0, first);
+    return outside;
+}
+
+/* A straight row enters the bounds once and leaves them once. The stack's edges must be exact. */
+static void find_span(const Walk *walk, int64_t *first, int64_t *end) {
+    double z = walk->base[SLICE], y = walk->base[ROW], x = walk->base[COLUMN];
+    double bases[] = IN_EACH_DIRECTION(z, y, x), enters = 0, leaves = walk->width - 1;
+    for (int way = 0; way < DIRECTIONS; way++) {
+        const Passage *passage = walk->passages + way;
+        double near = (passage->near - bases[way]) * passage->pace;
+        double far = (passage->far - bases[way]) * passage->pace;
+        enters = near > enters ? near : enters;
+        leaves = far < leaves ? far : leaves;
+    }
+    *first = *end = 0;
+    if (enters > leaves)
+        return;
+    *first = walk->width - (int64_t)(walk->width - enters);
+    *end = (int64_t)leaves + 1;
+    while (*first < *end && is_outside(walk, *first))
+        ++*first;
+    while (*first < *end && is_outside(walk, *end - 1))
+        --*end;
+}
+
+static void write_straight_row(Walk *walk) {
+    int64_t first, end, *written = walk->written;
+    find_span(walk, &first, &end);
+    pad_columns(walk, written[0], least(first, written[1]));
     sample_columns(walk, first, end);
-    pad_columns(walk, end, walk->width);
+    pad_columns(walk, greatest(end, written[0]), written[1]);
+    written[0] = first;
+    written[1] = end;
 }
 
 INLINE void mark_outside_loop(const Walk *walk, Axis axis) {
     const int64_t *restrict terms = walk->displaced[axis];
     uint32_t *restrict short_terms = walk->line.terms[axis];
     uint8_t *restrict outside = walk->outside;
-    int64_t low = walk->low[axis] - walk->base[axis], high = walk->high[axis] - walk->base[axis];
+    int64_t low = walk->bounds.low[axis] - walk->base[axis],
+            high = walk->bounds.high[axis] - walk->base[axis];
     for (int64_t column = 0, width = walk->width; column < width; column++) {
         short_terms[column] = (uint32_t)terms[column];
         outside[column] |= (terms[column] < low) | (terms[column] > high);
@@ -121,6 +162,12 @@ static void write_elastic_row(Walk *walk, int64_t index) {
     }
 }
 
+static void begin_row(Walk *walk, uint8_t *row) {
+    walk->row = row;
+    walk->written[0] = 0;
+    walk->written[1] = walk->width;
+}
+
 /* With `bypass_cache`, each row is put together in `walk->row` and leaves in whole cache lines. */
 static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas, bool bypass_cache) {
     const Output *output = walk->output;
@@ -132,10 +179,11 @@ static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas, bool by
         elastic_plane(walk->elastic, plane);
     for (int64_t index = 0; index < output->shape[ROW]; index++) {
         for (Axis axis = 0; axis < 3; axis++)
-            walk->base[axis] = corner[axis] + coordinate_term(output, bits, axis, ROW, index);
+            walk->base[axis] = corner[axis] + walk->row_terms[axis][index];
         aim_line(walk);
         uint8_t *row = canvas->data + plane * canvas->plane_stride + index * canvas->row_stride;
-        walk->row = bypass_cache ? walk->row : row;
+        if (!bypass_cache)
+            begin_row(walk, row);
         if (walk->elastic)
             write_elastic_row(walk, index);
         else
@@ -146,37 +194,31 @@ static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas, bool by
 }
 
 /* A row of the output; two long terms and a short one for each axis; and a mark. */
-enum { BYTES_PER_COLUMN = 8 + 3 * (8 + 8 + 4) + 1 };
+enum { BYTES_PER_COLUMN = 8 + 3 * (8 + 8 + 4) + 1, BYTES_PER_ROW = 3 * 8 };
 
-static void fill_terms(Walk *walk, uint8_t *memory) {
-    int64_t width = walk->width, *longs = (int64_t *)memory + width;
-    uint32_t *shorts = (uint32_t *)(longs + 6 * width);
-    walk->row = memory;
-    walk->outside = (uint8_t *)(shorts + 3 * width);
-    for (Axis axis = 0; axis < 3; axis++) {
-        walk->terms[axis] = longs + axis * width;
-        walk->displaced[axis] = longs + (3 + axis) * width;
-        walk->line.terms[axis] = shorts + axis * width;
-        for (int64_t column = 0; column < width; column++) {
-            int64_t term =
-                coordinate_term(walk->output, walk->line.fraction_bits, axis, COLUMN, column);
-            walk->terms[axis][column] = term;
-            walk->line.terms[axis][column] = (uint32_t)term;
-        }
-    }
+static void list_terms(const Output *output, int bits, Axis axis, Axis along,
+                       int64_t *restrict terms) {
+    bool varies = output->matrix[axis][along];
+    int64_t first = coordinate_term(output, bits, axis, along, 0);
+    for (int64_t index = 0; index < output->shape[along]; index++)
+        terms[index] = varies ? coordinate_term(output, bits, axis, along, index) : first;
 }
 
-static void set_bounds(Walk *walk, const int32_t stack_shape[3]) {
-    const int64_t *start = walk->footprint->first, *count = walk->footprint->count;
-    int64_t one = 1 << walk->footprint->fraction_bits;
-    Extent extent = {.end = {count[SLICE], count[ROW], count[COLUMN]}};
-    trim_blank(walk->box, &walk->converter, &extent);
+static void fill_terms(Walk *walk, uint8_t *memory) {
+    int64_t width = walk->width, height = walk->output->shape[ROW];
+    int64_t *longs = (int64_t *)memory + width, *of_rows = longs + 6 * width;
+    uint32_t *shorts = (uint32_t *)(of_rows + 3 * height);
+    begin_row(walk, memory);
+    walk->outside = (uint8_t *)(shorts + 3 * width);
     for (Axis axis = 0; axis < 3; axis++) {
-        int64_t first = extent.first[axis], end = extent.end[axis];
-        walk->line.last[axis] = (int32_t)((count[axis] - 1) * one);
-        walk->low[axis] = first > 0 ? (start[axis] + first) * one : 0;
-        walk->high[axis] =
-            end < count[axis] ? (start[axis] + end) * one - 1 : stack_shape[axis] * one;
+        int64_t *terms = walk->terms[axis] = longs + axis * width;
+        uint32_t *short_terms = walk->line.terms[axis] = shorts + axis * width;
+        walk->displaced[axis] = longs + (3 + axis) * width;
+        walk->row_terms[axis] = of_rows + axis * height;
+        list_terms(walk->output, walk->line.fraction_bits, axis, ROW, walk->row_terms[axis]);
+        list_terms(walk->output, walk->line.fraction_bits, axis, COLUMN, terms);
+        for (int64_t column = 0; column < width; column++)
+            short_terms[column] = (uint32_t)terms[column];
     }
 }
 
@@ -196,12 +238,17 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
                  .unit = 1.0f / (1 << footprint->fraction_bits)},
     };
     walk.converter.bypass_cache = false;
-    set_bounds(&walk, plan->stacks[output->stack].header.shape);
+    const int32_t *stack_shape = plan->stacks[output->stack].header.shape;
+    walk.bounds = find_bounds(footprint, box, &walk.converter, stack_shape);
+    for (Axis axis = 0; axis < 3; axis++)
+        walk.line.last[axis] = (int32_t)((footprint->count[axis] - 1) << footprint->fraction_bits);
     if (walk.elastic)
         TRY(elastic_open(&elastic, plan, output));
-    uint8_t *memory = scratch_take(walk.width * BYTES_PER_COLUMN);
+    uint8_t *memory =
+        scratch_take(walk.width * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
     if (memory) {
         fill_terms(&walk, memory);
+        plan_passages(&walk);
         for (int64_t plane = 0; plane < output->shape[SLICE]; plane++)
             write_plane(&walk, plane, canvas, converter->bypass_cache);
     }

@@ -72,12 +72,17 @@ void sample_nearest(const Box *box, const Line *line, size_t first, size_t count
 void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
                    float out[LINE_BLOCK]);
 
-typedef struct {
-    int64_t first[3], end[3];
-} Extent;
+/* The three axes of a stack, and then the two diagonals of its slices. */
+enum { ROW_PLUS_COLUMN = 3, ROW_MINUS_COLUMN, DIRECTIONS };
 
-/* Narrows a box's whole extent to where sampling might give something other than padding. */
-void trim_blank(const Box *box, const Converter *converter, Extent *extent);
+/* In each direction, the least and the greatest coordinate. */
+typedef struct {
+    int64_t low[DIRECTIONS], high[DIRECTIONS];
+} Bounds;
+
+/* Where in the stack sampling might give something other than padding. */
+Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
+                   const int32_t stack_shape[3]);
 
 /* A displacement that is a cubic B-spline over a few control points. */
 typedef struct {
