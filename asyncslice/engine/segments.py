@@ -46,7 +46,7 @@ class Segment:
         """At least `size` bytes. A reader must ask for the same size as the writer did."""
         if self.name.inode is not None:
             if size > self._memory.size:
-                self._memory = _map_memfd(self.name, size, grow, mmap.ACCESS_WRITE)
+                self._memory = _map_memfd(self.name, size, grow, mmap.MAP_SHARED)
         elif size and _block_size(size) != self._memory.size:
             self._memory = _map_block(self.name, _block_size(size), grow)
         return self._memory
@@ -55,7 +55,7 @@ class Segment:
         """The content, which this process may change without others seeing it."""
         if self.name.inode is None or not size:
             return self.view(size).copy()
-        return _map_memfd(self.name, size, False, mmap.ACCESS_COPY)
+        return _map_memfd(self.name, size, False, mmap.MAP_PRIVATE)
 
 
 class OwnedSegment(Segment):
@@ -90,7 +90,7 @@ def memfd_is_usable() -> bool:
         return False
 
 
-def _map_memfd(name: SegmentName, size: int, grow: bool, access: int) -> Array:
+def _map_memfd(name: SegmentName, size: int, grow: bool, flags: int) -> Array:
     descriptor = os.open(name.path, os.O_RDWR)
     try:
         if os.fstat(descriptor).st_ino != name.inode:
@@ -98,7 +98,10 @@ def _map_memfd(name: SegmentName, size: int, grow: bool, access: int) -> Array:
         if grow:
             # Unlike ftruncate, this cannot undo what another worker has just grown.
             os.posix_fallocate(descriptor, size - 1, 1)
-        return np.frombuffer(mmap.mmap(descriptor, size, access=access), np.uint8)
+            # Every worker comes to write to every buffer. A fault for each page would cost more
+            # than filling it does.
+            flags |= mmap.MAP_POPULATE
+        return np.frombuffer(mmap.mmap(descriptor, size, flags), np.uint8)
     finally:
         os.close(descriptor)
 

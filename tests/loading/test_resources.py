@@ -8,6 +8,7 @@ import pytest
 from support import run_script, script, write_scans
 
 from asyncslice import convert
+from asyncslice.engine.segments import OwnedSegment, Segment
 from asyncslice.store.catalog import CATALOG_KEY, encode_catalog
 from asyncslice.store.store import locate, open_store
 
@@ -146,3 +147,16 @@ def test_a_tiny_dev_shm_is_enough(tmp_path):
     command = [*isolate, *mount, *script(tmp_path, code), tmp_path / "s"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.stdout.split() == [str(64 << 10), str(32 << 20)], done.stderr
+
+
+def test_filling_a_buffer_takes_no_fault_for_each_page():
+    import resource
+
+    size, owned = 4096 * resource.getpagesize(), OwnedSegment()
+    for value in (1, 2):  # The first worker finds new pages, and the second those of the first.
+        memory = Segment(owned.name).view(size, grow=True)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        memory[:] = value
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 50
+    assert (owned.view(size) == 2).all()
+    owned.close()
