@@ -34,6 +34,13 @@ def _keep_freed_memory() -> None:
     mallopt(_M_TOP_PAD, 1 << 26)  # Keeps the heaps of threads, which are this large.
 
 
+def _pinned(shape: tuple[int, ...], dtype: str) -> Any:
+    """Threads write a batch straight into memory that the GPU can read."""
+    import torch
+
+    return torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=True)
+
+
 class _Batches:
     """An epoch's batches by number. Each sample is copied once, as soon as it is made."""
 
@@ -41,7 +48,7 @@ class _Batches:
         _keep_freed_memory()
         self.make_pipeline, self.job = make_pipeline, job
         self.pipeline, self.order = make_pipeline(job), job.order()
-        self.empty: Callable[[tuple[int, ...], Any], Any] = np.empty
+        self.empty: Callable[[tuple[int, ...], Any], Any] = _pinned if job.work.on_gpu else np.empty
 
     def __reduce__(self) -> Any:
         return _Batches, (self.make_pipeline, self.job)
@@ -87,7 +94,7 @@ def dataloader(batches: _Batches, workers: int) -> Iterable[Batch]:
         storage = like._typed_storage()._new_shared(int(np.prod(shape)))
         return like.new(storage).resize_(shape)
 
-    options = {"batch_size": None, "pin_memory": batches.job.work.step == "cuda"}
+    options = {"batch_size": None, "pin_memory": batches.job.work.on_gpu}
     if workers:
         batches.empty = shared
         return DataLoader(batches, num_workers=workers, persistent_workers=True, **options)
@@ -153,5 +160,9 @@ ENGINES: dict[str, Callable[[_Batches, int], Iterable[Batch]]] = {
     "Grain": lambda *arguments: _Restarting(_grain, *arguments),
     "Grain processes": lambda *arguments: _Restarting(_grain_processes, *arguments),
 }
-WORKERS = [("DataLoader", 0), ("DataLoader", CORES)]
-THREADS = [("threads", CORES), ("threads", 2 * CORES)]
+# On many cores fewer threads can be quicker, since they wait for the GIL or for memory.
+_COUNTS = [count for count in (CORES // 4, CORES // 2) if count > 1] + [CORES]
+PROCESSES = [("DataLoader", count) for count in _COUNTS[-2:]]
+FEW_THREADS = [("threads", count) for count in _COUNTS]
+WORKERS = [("DataLoader", 0), *PROCESSES]
+THREADS = [*FEW_THREADS, ("threads", 2 * CORES)]

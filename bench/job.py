@@ -32,8 +32,12 @@ class Work:
     augment: Literal["affine", "nnunet", "python"] | None = None
     passes: int = 100  # Over the cohort in one epoch, so that no loader's restart is timed.
     shuffle: bool = True
-    step: Literal["sleep", "cuda"] | None = None  # What the training loop does with a batch.
+    step: Literal["sleep", "copy", "unet"] | None = None  # What the loop does with a batch.
     cold: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.step in ("copy", "unet")
 
 
 @dataclass(frozen=True)

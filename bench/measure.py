@@ -13,6 +13,7 @@ import psutil
 
 from bench import server
 from bench.check import check
+from bench.cohorts import FIELDS
 from bench.job import CORES, Batch, Contender, Figures, Job, Skip
 from bench.readers import volume_loads
 
@@ -128,13 +129,24 @@ def _consume(
 
 
 def _training_step(job: Job) -> Callable[[Batch], Any] | None:
-    if job.work.step != "cuda":
+    if not job.work.on_gpu:
         return (lambda batch: time.sleep(STEP_SECONDS)) if job.work.step else None
     import torch
 
     if not torch.cuda.is_available():
         raise Skip("torch finds no CUDA device")
-    return unet_step("cuda")
+
+    def copy(batch: Batch) -> None:
+        _fields_on("cuda", batch)
+        torch.cuda.current_stream().synchronize()
+
+    return unet_step("cuda") if job.work.step == "unet" else copy
+
+
+def _fields_on(device: str, batch: Batch) -> list[Any]:
+    import torch
+
+    return [torch.as_tensor(batch[field]).to(device, non_blocking=True) for field in FIELDS]
 
 
 def unet_step(device: str) -> Callable[[Batch], float]:
@@ -145,18 +157,13 @@ def unet_step(device: str) -> Callable[[Batch], float]:
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def step(batch: Batch) -> float:
-        image, label = (
-            torch.as_tensor(batch[field]).to(device, non_blocking=True)
-            for field in ("image", "label")
-        )
+        image, label = _fields_on(device, batch)
         with torch.autocast(device):
             loss = torch.nn.functional.cross_entropy(model(image), (label[:, 0] > 0).long())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        return (
-            loss.item()
-        )  # Waits for the device, so that the step's time is not taken for waiting.
+        return loss.item()  # Waits for the device, so that the step is not taken for waiting.
 
     return step
 

@@ -128,5 +128,5 @@ def _options(job: Job) -> dict[str, Any]:
 def _loader(job: Job, samples: SliceDataset) -> AsyncSliceLoader:
     names = {"num_workers", "threads_per_worker"}
     options = {name: value for name, value in job.settings.items() if name in names}
-    device = "cuda" if job.work.step == "cuda" else None
+    device = "cuda" if job.work.on_gpu else None
     return AsyncSliceLoader(prepared(job, samples), job.work.batch, device=device, **options)

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from bench import measure, ours, pipelines, tasks
-from bench.engines import THREADS, WORKERS, peer
+from bench.engines import FEW_THREADS, PROCESSES, THREADS, WORKERS, peer
 from bench.job import CORES, Contender, Job, Scenario, Work
 
 _BEST = [*WORKERS, *THREADS]
 # For peers that are slow to try. One whose samples cost much never gains from a single core.
-_FEWER = [*WORKERS, ("threads", CORES)]
-_PARALLEL = [("DataLoader", CORES), ("threads", CORES)]
+_FEWER = [*WORKERS, *FEW_THREADS]
+_PARALLEL = [*PROCESSES, *FEW_THREADS]
 _BATCHGENERATORS = ("batchgeneratorsv2.transforms.spatial.spatial",)
 
 
@@ -175,9 +175,12 @@ SCENARIOS = {
     "gpu": _steady(
         "training",
         "rotate and scale, U-Net on CUDA",
-        replace(ROTATED, step="cuda"),
+        replace(ROTATED, step="unet"),
         OURS | OPENCV,
         2,
+    ),
+    "gpu-copy": _steady(
+        "training", "rotate and scale, onto CUDA", replace(ROTATED, step="copy"), OURS | OPENCV
     ),
     "python": _steady(
         "training",
