@@ -1,5 +1,8 @@
 """Layouts, patterns and lists take scans in any format."""
 
+import re
+import shlex
+
 import nrrd
 import numpy as np
 import pytest
@@ -99,6 +102,20 @@ def test_slicers_ending_tells_a_label_map(tmp_path):
 def test_a_folder_that_slicer_saved_is_one_patient(tmp_path):
     source = build(tmp_path / "p7", "Chest.nrrd | Segmentation.seg.nrrd")
     assert paired(discover(source), source) == {"p7": "Chest.nrrd | Segmentation.seg.nrrd"}
+
+
+def test_each_of_slicers_segmentations_is_offered_with_patterns_that_work(tmp_path):
+    source = build(tmp_path / "p7", "Chest.nrrd")
+    for name in ("First try", "Final"):
+        voxels = mask() + 2 * np.roll(mask(), 2, 0)
+        header = {"space": "RAS", "space directions": np.eye(3)}
+        nrrd.write(str(source / f"{name}.seg.nrrd"), voxels, header)
+    with pytest.raises(ConversionError, match="one of 2 segmentations") as refusal:
+        discover(source)
+    offers = re.findall("the folder above with (.*)", str(refusal.value))
+    for name, words in zip(("Final", "First try"), map(shlex.split, offers), strict=True):
+        cohort = discover(tmp_path, field=[word.removeprefix("--field=") for word in words])
+        assert paired(cohort, tmp_path) == {"p7": f"p7/Chest.nrrd | p7/{name}.seg.nrrd"}
 
 
 def test_a_pattern_may_name_the_slices_of_a_series(tmp_path):

@@ -138,7 +138,9 @@ class _Detection:
                 raise AmbiguityError("its images and label maps are not named alike")
             # 3D Slicer names a segmentation after itself, not after its image.
             if all(".seg." in path.name for path in pairing.files("label")):
-                return pair_image_with_masks(pairing.root, files, self.survey) or pairing
+                if one_patient := pair_image_with_masks(pairing.root, files, self.survey):
+                    return one_patient
+                _ask_which_segmentation(pairing)
         return pairing
 
     def _resolve(self, wrapper: Path, files: list[Path], reason: str) -> Pairing:
@@ -175,6 +177,24 @@ def _no_scans(listing: Listing) -> ConversionError:
         f"{root} {what}. SOURCE comes first, and is a folder of NIfTI, DICOM, NRRD, MetaImage, MGZ "
         "or OME-Zarr scans. Unpack any archives."
     )
+
+
+def _ask_which_segmentation(pairing: Pairing) -> None:
+    """Several segmentations of one image may be versions or readers, so none is preferred."""
+    images, labels = pairing.files("image"), pairing.files("label")
+    if len(images) != 1 or len(labels) < 2:
+        return
+    root = pairing.root
+    for patient in pairing.patients:
+        for label in pairing.files("label", patient):
+            words = [
+                f"--field={name}={{patient}}/{path.relative_to(root).as_posix()}"
+                for name, path in (("image", images[0]), ("label", label))
+            ]
+            pairing.failures[patient] = (
+                f"{label} is one of {len(labels)} segmentations beside {images[0].name}. To use "
+                f"this one, convert the folder above with {shlex.join(words)}"
+            )
 
 
 def _warn_of_empty_labels(listing: Listing, pairing: Pairing) -> None:
