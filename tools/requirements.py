@@ -5,9 +5,7 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-extras = [
-    need for name in ("dicom", "itk", "remote") for need in project["optional-dependencies"][name]
-]
+extras = [need for needs in project["optional-dependencies"].values() for need in needs]
 for need in [*project["dependencies"], *extras]:
     if not need.startswith("torch"):
         print(need.replace(">=", "==") if sys.argv[1] == "oldest" else need)
