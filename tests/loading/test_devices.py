@@ -8,9 +8,9 @@ from contextlib import contextmanager, nullcontext
 from types import MappingProxyType
 
 import pytest
-from support import frozen
+from support import frozen, write_scans
 
-from asyncslice import AsyncSliceLoader, AsyncSliceWarning, UsageError
+from asyncslice import AsyncSliceLoader, AsyncSliceWarning, SliceDataset, UsageError, convert
 
 torch = pytest.importorskip("torch")
 
@@ -222,6 +222,49 @@ def test_a_batch_is_not_overwritten_while_a_busy_gpu_has_yet_to_read_it(dataset,
     torch.cuda.synchronize()
     assert all(image.is_cuda for image in images)
     assert [one.tolist() for one in images] == [one["image"][1] for one in plain_epoch(dataset)]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Batches that take the GPU longer to fetch than a worker needs to begin the next."""
+    folder = tmp_path_factory.mktemp("large")
+    write_scans(folder / "scans", dict.fromkeys("abcd", 24), (512, 512))
+    convert(folder / "scans", folder / "scans.zarr", compression="none", workers=0)
+    return SliceDataset(folder / "scans.zarr")
+
+
+def sums(batch):
+    return torch.stack([batch[key].flatten(1).long().sum(1) for key in ("image", "label")])
+
+
+@needs_cuda
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_buffer_is_not_filled_again_while_the_gpu_is_reading_it(large, busy):
+    load, samples = torch.rand(4096, 4096, device="cuda"), large.select([*range(96)] * 10)
+    options = {"shuffle": True, "seed": 0, "num_workers": 4}
+    with AsyncSliceLoader(samples, 8, **options) as loader:
+        expected = [sums(batch).tolist() for _ in range(3) for batch in loader]
+    found = []
+    with AsyncSliceLoader(samples, 8, device="cuda", **options) as loader:
+        for batch in (batch for _ in range(3) for batch in loader):
+            if busy:
+                load @ load
+            found.append(sums(batch))
+    assert [one.tolist() for one in found] == expected
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_cuda_stays_usable_through_forks_and_loaders_that_close_in_mid_epoch(large):
+    expected = [sums(batch).tolist() for batch in torch.utils.data.DataLoader(large, 8)]
+    for count in (1, 7, 12):
+        with AsyncSliceLoader(large, 8, num_workers=2, device="cuda") as loader:
+            batches = iter(loader)
+            kept = [next(batches)]
+            forking = torch.utils.data.DataLoader(large.select(range(8)), 8, num_workers=1)
+            assert [sums(batch).tolist() for batch in forking] == expected[:1]
+            kept += [next(batches) for _ in range(count - 1)]
+        assert [sums(batch).tolist() for batch in kept] == expected[:count]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
