@@ -226,7 +226,7 @@ def test_a_batch_is_not_overwritten_while_a_busy_gpu_has_yet_to_read_it(dataset,
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Batches that take the GPU longer to fetch than a worker needs to begin the next."""
+    """Full-size slices, so that a copy to the GPU has time to overlap other work."""
     folder = tmp_path_factory.mktemp("large")
     write_scans(folder / "scans", dict.fromkeys("abcd", 24), (512, 512))
     convert(folder / "scans", folder / "scans.zarr", compression="none", workers=0)

@@ -71,7 +71,7 @@ VECTORISED(find_points,
 INLINE void load_places(size_t eight[8], const uint32_t *places) {
     for (size_t at = 0; at < 8; at += 2) {
         uint64_t two = load_u64(places + at);
-        __asm__("" : "+r"(two));
+        __asm__("" : "+r"(two)); /* Keeps the compiler from splitting the load. */
         eight[at] = (uint32_t)two;
         eight[at + 1] = two >> 32;
     }

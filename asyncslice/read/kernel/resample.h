@@ -67,7 +67,8 @@ typedef struct {
     bool planar;
 } Line;
 
-/* Up to LINE_BLOCK points from `first` on: in the box's type, or as float32. */
+/* From 1 to LINE_BLOCK points from `first` on: in the box's type, or as float32. `out` needs room
+ * for `count` rounded up to a multiple of eight. */
 void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out);
 void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
                    float out[LINE_BLOCK]);

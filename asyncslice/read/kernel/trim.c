@@ -4,6 +4,7 @@
 
 /* Columns are given up this many at a time, since one takes as long to test as a whole vector. */
 enum { STRIP = 16 };
+/* By axis, how far a face moves at a time. */
 static const int64_t STEPS[3] = {1, 4, STRIP};
 
 typedef struct {
