@@ -127,7 +127,8 @@ static void round_trip(const Choices *choices, const uint8_t *voxels, size_t siz
     Delta delta;
     if (delta_encode(voxels, item_size, width, rows, frame, &frame_size) ||
         delta_open(&delta, frame, frame_size, item_size, width, rows) ||
-        delta_rows(&delta, 0, rows, out) || memcmp(out, voxels, rows * width * item_size))
+        delta_rows(&delta, (Region){0, rows, 0, width}, (Room){out, width * item_size}) ||
+        memcmp(out, voxels, rows * width * item_size))
         abort();
     digest = digest * 31 + crc32c(frame, frame_size);
     free(frame);

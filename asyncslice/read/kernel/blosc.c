@@ -107,22 +107,37 @@ INLINE void unshuffle_loop(uint8_t *out, const Blosc *blosc, size_t first, size_
 VECTORISED(unshuffle, (uint8_t *out, const Blosc *blosc, size_t first, size_t count),
            (out, blosc, first, count));
 
-Status blosc_items(Blosc *blosc, size_t first, size_t count, uint8_t *room, const uint8_t **items) {
-    if (blosc->flags & UNCOMPRESSED) {
-        *items = blosc->frame + BLOSC_HEADER + first * blosc->item_size;
-        return OK;
-    }
-    *items = room;
+static Status enter_block(Blosc *blosc, size_t block) {
+    return block == blosc->block ? OK : decode_block(blosc, block);
+}
+
+static Status copy_items(Blosc *blosc, size_t first, size_t count, uint8_t *out) {
     size_t block_items = blosc->block_size / blosc->item_size;
     for (size_t done = 0, taken; done < count; done += taken) {
-        size_t block = (first + done) / block_items, within = (first + done) % block_items;
-        if (block != blosc->block)
-            TRY(decode_block(blosc, block));
+        size_t within = (first + done) % block_items;
+        TRY(enter_block(blosc, (first + done) / block_items));
         taken = least(count - done, block_items - within);
-        if (blosc->item_size == 1 && taken == count)
-            *items = blosc->planes[0] + within;
-        else
-            unshuffle(room + done * blosc->item_size, blosc, within, taken);
+        unshuffle(out + done * blosc->item_size, blosc, within, taken);
     }
+    return OK;
+}
+
+Status blosc_rows(Blosc *blosc, Region region, size_t width, Room *room) {
+    size_t size = blosc->item_size, first = region.row * width + region.column;
+    size_t count = (region.rows - 1) * width + region.columns;
+    if (blosc->flags & UNCOMPRESSED) {
+        *room = (Room){(uint8_t *)blosc->frame + BLOSC_HEADER + first * size, width * size};
+        return OK;
+    }
+    if (size == 1 && first % blosc->block_size + count <= blosc->block_size) {
+        TRY(enter_block(blosc, first / blosc->block_size));
+        *room = (Room){(uint8_t *)blosc->planes[0] + first % blosc->block_size, width};
+        return OK;
+    }
+    if (region.columns == width && room->stride == width * size)
+        return copy_items(blosc, first, count, room->data);
+    for (size_t row = 0; row < region.rows; row++)
+        TRY(copy_items(blosc, first + row * width, region.columns,
+                       room->data + row * room->stride));
     return OK;
 }

@@ -3,8 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-/* So few bytes are decoded at once that they reach the next stage in the first-level cache. */
-enum { CHECKSUM_SIZE = 4, BYTES_AT_ONCE = 8192 };
+enum { CHECKSUM_SIZE = 4 };
 
 static Status read_file(int descriptor, uint8_t *out, size_t size, uint64_t offset) {
     while (size) {
@@ -64,9 +63,6 @@ Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t po
     *chunk = (Chunk){.stack = stack, .position = position, .codec = header->codec};
     chunk->item_size = type_size(header->type);
     chunk->row_size = width * chunk->item_size;
-    chunk->rows_at_once = greatest(BYTES_AT_ONCE / chunk->row_size, 1);
-    if (!(chunk->room = scratch_take(chunk->rows_at_once * chunk->row_size)))
-        return NO_MEMORY;
     if (chunk->codec == VOXELS)
         return OK;
 
@@ -107,39 +103,32 @@ static void gather_row(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdif
         gather(out, in, stride, count, 8);
 }
 
-static const uint8_t *array_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count) {
-    const Stack *stack = chunk->stack;
-    const ptrdiff_t *strides = stack->strides;
-    const uint8_t *in =
-        stack->data + channel * strides[0] + chunk->position * strides[1] + first * strides[2];
-    for (int64_t row = 0; row < count; row++)
-        gather_row(chunk->room + row * chunk->row_size, in + row * strides[2], strides[3],
-                   stack->header.shape[COLUMN], chunk->item_size);
-    return chunk->room;
+static void array_rows(const Chunk *chunk, int64_t channel, Region region, Room room) {
+    const ptrdiff_t *strides = chunk->stack->strides;
+    const uint8_t *in = chunk->stack->data + channel * strides[0] + chunk->position * strides[1] +
+                        (ptrdiff_t)region.row * strides[2] + (ptrdiff_t)region.column * strides[3];
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)region.rows; row++)
+        gather_row(room.data + row * room.stride, in + row * strides[2], strides[3], region.columns,
+                   chunk->item_size);
 }
 
-Status chunk_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count,
-                  const uint8_t **rows) {
+Status chunk_rows(Chunk *chunk, int64_t channel, Region region, Room *room) {
     const int32_t *shape = chunk->stack->header.shape;
-    size_t row = channel * shape[ROW] + first;
-    switch (chunk->codec) {
-    case VOXELS:
-        *rows = array_rows(chunk, channel, first, count);
+    if (chunk->codec == VOXELS) {
+        array_rows(chunk, channel, region, *room);
         return OK;
-    case RAW:
-        *rows = chunk->bytes + row * chunk->row_size;
-        return OK;
-    case DELTA:
-        *rows = chunk->room;
-        return delta_rows(&chunk->delta, row, count, chunk->room);
-    default:
-        return blosc_items(&chunk->blosc, row * shape[COLUMN], count * shape[COLUMN], chunk->room,
-                           rows);
     }
+    region.row += channel * shape[ROW];
+    if (chunk->codec == DELTA)
+        return delta_rows(&chunk->delta, region, *room);
+    if (chunk->codec == BLOSC)
+        return blosc_rows(&chunk->blosc, region, shape[COLUMN], room);
+    size_t first = region.row * shape[COLUMN] + region.column;
+    *room = (Room){chunk->bytes + first * chunk->item_size, chunk->row_size};
+    return OK;
 }
 
 void chunk_close(Chunk *chunk) {
     blosc_close(&chunk->blosc);
     scratch_give(chunk->bytes);
-    scratch_give(chunk->room);
 }

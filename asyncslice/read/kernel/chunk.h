@@ -8,9 +8,8 @@ typedef struct {
     const Stack *stack;
     int64_t position;
     size_t item_size, row_size, bytes_read;
-    int64_t rows_at_once;
     Codec codec;
-    uint8_t *bytes, *room;
+    uint8_t *bytes;
     Blosc blosc;
     Delta delta;
 } Chunk;
@@ -19,9 +18,8 @@ typedef struct {
  * asked for. It must be closed even if this fails. */
 Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t position,
                   int64_t needed);
-/* Points `rows` at up to `rows_at_once` consecutive rows of one channel, until the next call. */
-Status chunk_rows(Chunk *chunk, int64_t channel, int64_t first, int64_t count,
-                  const uint8_t **rows);
+/* Fills `room` with a region of one channel, or points it at the region until the next call. */
+Status chunk_rows(Chunk *chunk, int64_t channel, Region region, Room *room);
 void chunk_close(Chunk *chunk);
 
 #endif

@@ -4,6 +4,20 @@
 
 #include "common.h"
 
+/* Columns are decoded this many at a time. */
+enum { STRIP = 32 };
+
+/* Some of a chunk's items. They begin at a strip, and end with one or with the row. */
+typedef struct {
+    size_t row, rows, column, columns;
+} Region;
+
+/* Where a region's rows are, `stride` bytes apart. */
+typedef struct {
+    uint8_t *data;
+    size_t stride;
+} Room;
+
 void crc32c_prepare(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 
@@ -27,8 +41,8 @@ bool blosc_fits(const uint8_t *frame, size_t frame_size, size_t size);
 bool blosc_is_known(const uint8_t *frame, size_t item_size);
 /* For a frame that fits and is known. Items from `needed` on will not be asked for. */
 Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t item_size, size_t needed);
-/* Points `items` at `count` items from `first` on, which it puts in `room` if need be. */
-Status blosc_items(Blosc *blosc, size_t first, size_t count, uint8_t *room, const uint8_t **items);
+/* Fills `room`, or points it at rows that are there already. */
+Status blosc_rows(Blosc *blosc, Region region, size_t width, Room *room);
 void blosc_close(Blosc *blosc);
 
 enum { DELTA_BAND = 32 };
@@ -36,7 +50,8 @@ enum { DELTA_BAND = 32 };
 typedef struct {
     const uint8_t *frame, *next, *band_end, *above;
     size_t frame_size, item_size, width, rows;
-    size_t row; /* The one that `next` begins. */
+    size_t row;             /* The one that `next` begins. */
+    size_t column, columns; /* Those that `above` holds. */
 } Delta;
 
 void delta_prepare(void);
@@ -48,7 +63,7 @@ Status delta_encode(const uint8_t *voxels, size_t item_size, size_t width, size_
                     uint8_t *out, size_t *size);
 Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
                   size_t width, size_t rows);
-/* Decodes rows into `out`, which needs SLACK and must be left as it is until the next call. */
-Status delta_rows(Delta *delta, size_t first, size_t count, uint8_t *out);
+/* `room` needs SLACK, and its last row must be left as it is until the next call. */
+Status delta_rows(Delta *delta, Region region, Room room);
 
 #endif

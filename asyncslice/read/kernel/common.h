@@ -61,6 +61,8 @@ INLINE int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return least(greatest(value, low), high);
 }
 
+INLINE int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
 INLINE size_t type_size(Type type) {
     static const uint8_t sizes[TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8};
     return sizes[type];

@@ -70,6 +70,15 @@ void converter_init(Converter *converter, const Plan *plan, const Output *output
         make_byte_table(converter);
 }
 
+void converter_for_cast(Converter *converter, Type from, Type to, bool bypass_cache) {
+    static const Output unchanged = {.slope = 1};
+    *converter = (Converter){.output = &unchanged,
+                             .from = from,
+                             .to = to,
+                             .unchanged = true,
+                             .bypass_cache = bypass_cache};
+}
+
 INLINE void map_each_byte(const uint8_t *table, uint8_t *out, const uint8_t *in, size_t count) {
     for (size_t at = 0; at < count; at++)
         out[at] = table[in[at]];
@@ -240,44 +249,51 @@ static void store(const Converter *converter, uint8_t *out, Values values) {
 }
 
 #ifdef AVX2
-/* `finish_float32` and `store` in one loop for the usual CT, so that dividing overlaps with writing
- * to memory. */
-AVX2 static void stream_normalized_avx2(const Converter *converter, float *out, const uint8_t *in,
-                                        size_t count) {
+AVX2 INLINE __m256 load_eight(const uint8_t *in, Type type) {
+    if (type == F32)
+        return _mm256_loadu_ps((const float *)in);
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((void *)in)));
+}
+
+/* `finish_float32` and `store` in one loop for the usual images, so that dividing overlaps with
+ * writing to memory. */
+AVX2 INLINE void stream_normalized(const Converter *converter, float *out, const uint8_t *in,
+                                   size_t count, Type type) {
     const Output *output = converter->output;
     float shift = float32_shift(converter), offset = (float)output->offset,
           range = (float)output->range;
     __m256 low = _mm256_set1_ps((float)output->low), high = _mm256_set1_ps((float)output->high);
     for (size_t at = 0; at < count; at += 8) {
-        __m256i voxels = _mm256_cvtepi16_epi32(_mm_loadu_si128((void *)(in + 2 * at)));
-        __m256 values = (_mm256_cvtepi32_ps(voxels) + shift - offset) / range;
+        __m256 values = (load_eight(in + at * type_size(type), type) + shift - offset) / range;
         _mm256_stream_ps(out + at, _mm256_min_ps(high, _mm256_max_ps(low, values)));
     }
 }
 
-static bool can_stream_normalized(const Converter *converter, const uint8_t *out) {
-    return use_avx2 && converter->bypass_cache && converter->from == I16 && converter->to == F32 &&
-           (converter->output->flags & (NORMALIZE | MAP_CLASSES)) == NORMALIZE &&
-           !converter->scales_in_float64 && (uintptr_t)out % CACHE_LINE == 0;
+/* Gives the number of values that it could take. */
+AVX2 static size_t stream_normalized_avx2(const Converter *converter, uint8_t *out,
+                                          const uint8_t *in, size_t count) {
+    if (!converter->bypass_cache || !only_normalizes(converter) || (uintptr_t)out % CACHE_LINE)
+        return 0;
+    count -= count % (CACHE_LINE / sizeof(float));
+    if (converter->from == I16)
+        stream_normalized(converter, (float *)out, in, count, I16);
+    else if (converter->from == F32)
+        stream_normalized(converter, (float *)out, in, count, F32);
+    else
+        return 0;
+    return count;
 }
 #endif
 
-void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
-             bool reverse) {
+static void convert_blocks(const Converter *converter, uint8_t *out, const uint8_t *in,
+                           size_t count, bool reverse) {
     Block rooms[3];
     size_t in_size = type_size(converter->from), out_size = type_size(converter->to);
-    bool copies = converter->unchanged && converter->from == converter->to && !reverse;
     bool in_place = converter->to == F32 && !converter->bypass_cache;
     /* Labels that stay bytes all the way fill a Block with more of them. */
-    size_t done = 0, block = converter->has_byte_table && out_size == 1 ? sizeof(Block) : BLOCK;
-#ifdef AVX2
-    if (!reverse && can_stream_normalized(converter, out)) {
-        done = count - count % (CACHE_LINE / sizeof(float));
-        stream_normalized_avx2(converter, (float *)out, in, done);
-    }
-#endif
-    for (size_t taken; done < count; done += taken) {
-        taken = copies ? count : (size_t)least(block, count - done);
+    size_t block = converter->has_byte_table && out_size == 1 ? sizeof(Block) : BLOCK;
+    for (size_t done = 0, taken; done < count; done += taken) {
+        taken = least(block, count - done);
         Values values = {in + done * in_size, converter->from, taken};
         if (reverse) {
             mirror(rooms + 2, in + (count - done - taken) * in_size, taken, in_size);
@@ -293,11 +309,33 @@ void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t
     }
 }
 
+void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
+             bool reverse) {
+    if (only_copies(converter) && !reverse) {
+        store(converter, out, (Values){in, converter->from, count});
+        return;
+    }
+    size_t done = 0;
+#ifdef AVX2
+    if (use_avx2 && !reverse)
+        done = stream_normalized_avx2(converter, out, in, count);
+#endif
+    if (done < count)
+        convert_blocks(converter, out + done * type_size(converter->to),
+                       in + done * type_size(converter->from), count - done, reverse);
+}
+
+bool is_like_padding(const Converter *converter, const void *value) {
+    uint64_t delivered = 0;
+    convert(converter, (uint8_t *)&delivered, value, 1, false);
+    return delivered == converter->padding;
+}
+
 #define FILL(T)                                                                                    \
     for (size_t at = 0; at < count; at++)                                                          \
         ((T *)out)[at] = (T)bits;
 
-INLINE void fill_loop(void *out, uint64_t bits, size_t count, size_t size) {
+INLINE void fill_items_loop(void *out, uint64_t bits, size_t count, size_t size) {
     if (size == 1)
         memset(out, (uint8_t)bits, count);
     else if (size == 2)
@@ -307,7 +345,12 @@ INLINE void fill_loop(void *out, uint64_t bits, size_t count, size_t size) {
     else
         FILL(uint64_t)
 }
-VECTORISED(fill, (void *out, uint64_t bits, size_t count, size_t size), (out, bits, count, size));
+VECTORISED(fill_items, (void *out, uint64_t bits, size_t count, size_t size),
+           (out, bits, count, size));
+
+void fill(void *out, uint64_t bits, size_t count, size_t size) {
+    fill_items(out, bits, count, size);
+}
 
 void pad(const Converter *converter, uint8_t *out, size_t count) {
     if (count)

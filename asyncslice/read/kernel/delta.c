@@ -16,6 +16,9 @@ static struct {
     uint64_t shift[2];
 } unpacking[16];
 
+/* By a byte of codes, the bytes that its two runs take. */
+static uint8_t strip_sizes[256];
+
 void delta_prepare(void) {
     for (int code = 0; code < 16; code++) {
         int width = WIDTHS[code];
@@ -27,15 +30,15 @@ void delta_prepare(void) {
         }
         unpacking[code].shift[0] = 16 - width;
     }
+    for (int codes = 0; codes < 256; codes++)
+        strip_sizes[codes] = 2 * (WIDTHS[codes & 15] + WIDTHS[codes >> 4]);
 }
 
 INLINE size_t run_count(size_t width) { return (width + RUN - 1) / RUN; }
 INLINE size_t code_bytes(size_t width) { return (run_count(width) + 1) / 2; }
 INLINE size_t band_count(size_t rows) { return (rows + DELTA_BAND - 1) / DELTA_BAND; }
 
-size_t delta_slack(size_t width) {
-    return 1 + code_bytes(width) + 2 * RUN * run_count(width) + SLACK;
-}
+size_t delta_slack(size_t width) { return 1 + code_bytes(width) * (1 + 2 * STRIP) + SLACK; }
 
 size_t delta_bound(size_t item_size, size_t width, size_t rows) {
     return HEADER + 4 * band_count(rows) + item_size * width * rows + delta_slack(width);
@@ -43,6 +46,7 @@ size_t delta_bound(size_t item_size, size_t width, size_t rows) {
 
 /* Decoding. `above` and `out` may be the same row. */
 
+typedef uint8_t Strip __attribute__((vector_size(STRIP), aligned(1)));
 typedef void (*AddRun)(const uint8_t *in, size_t code, const uint8_t *above, uint8_t *out,
                        size_t item_size);
 
@@ -59,14 +63,26 @@ INLINE void add_run_portable(const uint8_t *in, size_t code, const uint8_t *abov
     memcpy(out, sums, RUN * item_size);
 }
 
-INLINE const uint8_t *add_row(const uint8_t *codes, const uint8_t *above, uint8_t *out,
-                              size_t width, size_t item_size, AddRun add_run) {
-    const uint8_t *in = codes + code_bytes(width);
-    size_t runs = run_count(width), step = RUN * item_size;
-    for (; runs >= 2; runs -= 2, above += 2 * step, out += 2 * step) {
-        size_t first = *codes & 15, second = *codes++ >> 4;
-        if (item_size == 1 && !first && !second) { /* As in most of a label map. */
-            memmove(out, above, 2 * RUN);
+INLINE size_t strips_size(const uint8_t *codes, const uint8_t *end) {
+    size_t size = 0;
+    while (codes < end)
+        size += strip_sizes[*codes++];
+    return size;
+}
+
+/* Gives the row's end. After an odd number of runs, half of the last code byte counts for nothing.
+ */
+INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size, AddRun add_run) {
+    const uint8_t *codes = delta->next + delta->column / STRIP, *above = delta->above;
+    const uint8_t *last = codes + code_bytes(delta->columns);
+    const uint8_t *end = delta->next + code_bytes(delta->width);
+    const uint8_t *in = end + strips_size(delta->next, codes);
+    size_t step = RUN * item_size, spare = run_count(delta->width) % 2 ? end[-1] >> 4 : 0;
+    for (; codes < last; codes++, above += 2 * step, out += 2 * step) {
+        size_t both = *codes, first = both & 15, second = both >> 4;
+        if (item_size == 1 && !both) { /* As in most of a label map. */
+            Strip same = *(const Strip *)above;
+            *(Strip *)out = same;
             continue;
         }
         add_run(in, first, above, out, item_size);
@@ -74,17 +90,12 @@ INLINE const uint8_t *add_row(const uint8_t *codes, const uint8_t *above, uint8_
         add_run(in, second, above + step, out + step, item_size);
         in += 2 * WIDTHS[second];
     }
-    if (runs) {
-        add_run(in, *codes & 15, above, out, item_size);
-        in += 2 * WIDTHS[*codes & 15];
-    }
-    return in;
+    return in + strips_size(last, end) - 2 * WIDTHS[spare];
 }
 
 static const uint8_t *unpack_row_portable(const Delta *delta, uint8_t *out) {
-    return delta->item_size == 1
-               ? add_row(delta->next, delta->above, out, delta->width, 1, add_run_portable)
-               : add_row(delta->next, delta->above, out, delta->width, 2, add_run_portable);
+    return delta->item_size == 1 ? add_row(delta, out, 1, add_run_portable)
+                                 : add_row(delta, out, 2, add_run_portable);
 }
 
 #ifdef AVX2
@@ -99,7 +110,9 @@ AVX2 static inline void add_run_avx2(const uint8_t *in, size_t code, const uint8
     __m256i run = _mm256_loadu_si256((void *)(in + WIDTHS[code] - RUN));
     run = _mm256_shuffle_epi8(run, _mm256_load_si256((void *)unpacking[code].bytes));
     run = _mm256_mullo_epi16(run, _mm256_load_si256((void *)unpacking[code].factors));
-    run = _mm256_sra_epi16(run, _mm_load_si128((void *)unpacking[code].shift));
+    __m128i shift = _mm_load_si128((void *)unpacking[code].shift);
+    __asm__("" : "+x"(shift)); /* Or the compiler takes it through a general register. */
+    run = _mm256_sra_epi16(run, shift);
     if (item_size == 1)
         _mm_storeu_si128((void *)out, _mm_add_epi8(low_bytes(run), _mm_loadu_si128((void *)above)));
     else
@@ -107,9 +120,8 @@ AVX2 static inline void add_run_avx2(const uint8_t *in, size_t code, const uint8
 }
 
 AVX2 static const uint8_t *unpack_row_avx2(const Delta *delta, uint8_t *out) {
-    return delta->item_size == 1
-               ? add_row(delta->next, delta->above, out, delta->width, 1, add_run_avx2)
-               : add_row(delta->next, delta->above, out, delta->width, 2, add_run_avx2);
+    return delta->item_size == 1 ? add_row(delta, out, 1, add_run_avx2)
+                                 : add_row(delta, out, 2, add_run_avx2);
 }
 #endif
 
@@ -143,16 +155,16 @@ static Status enter_band(Delta *delta, size_t band, uint8_t *room) {
     delta->band_end = delta->frame + end;
     delta->row = band * DELTA_BAND;
     bool packed = end - start != band_size(delta, band);
-    delta->above = packed ? memset(room, 0, delta->width * delta->item_size) : NULL;
+    delta->above = packed ? memset(room, 0, delta->columns * delta->item_size) : NULL;
     return OK;
 }
 
 static Status next_row(Delta *delta, uint8_t *out) {
-    size_t size = delta->width * delta->item_size;
+    size_t size = delta->columns * delta->item_size;
     delta->row++;
     if (!delta->above) {
-        memcpy(out, delta->next, size);
-        delta->next += size;
+        memcpy(out, delta->next + delta->column * delta->item_size, size);
+        delta->next += delta->width * delta->item_size;
         return OK;
     }
     uint8_t kind = *delta->next++;
@@ -168,13 +180,17 @@ static Status next_row(Delta *delta, uint8_t *out) {
     return fits ? OK : MALFORMED;
 }
 
-Status delta_rows(Delta *delta, size_t first, size_t count, uint8_t *out) {
-    for (size_t row = first; row < first + count; row++) {
+Status delta_rows(Delta *delta, Region region, Room room) {
+    uint8_t *out = room.data;
+    if (region.column != delta->column || region.columns != delta->columns)
+        delta->row = SIZE_MAX;
+    delta->column = region.column;
+    delta->columns = region.columns;
+    for (size_t row = region.row; row < region.row + region.rows; row++, out += room.stride) {
         if (delta->row > row || delta->row <= row - row % DELTA_BAND)
             TRY(enter_band(delta, row / DELTA_BAND, out));
         while (delta->row <= row)
             TRY(next_row(delta, out));
-        out += delta->width * delta->item_size;
     }
     return OK;
 }

@@ -6,6 +6,9 @@
 #include "chunk.h"
 #include "output.h"
 
+/* So few bytes are decoded at once that they reach the next stage in the first-level cache. */
+enum { BYTES_AT_ONCE = 8192 };
+
 typedef struct {
     const Plan *plan;
     /* Those before `finished` are done, and those from `begun` on have not been reached. */
@@ -36,32 +39,64 @@ static void note_progress(Sweep *sweep, const Draft *draft) {
         *sweep->plan->progress = draft->output->sample;
 }
 
-/* The least channel above `previous` that open drafts want, and the rows; or -1. */
-static int64_t next_channel(const Sweep *sweep, int64_t previous, int64_t *first, int64_t *end) {
-    int64_t channel = -1;
-    for (size_t at = sweep->finished; at < sweep->begun; at++) {
-        const Draft *draft = sweep->drafts[at];
-        int64_t its = draft->output->channel;
-        if (its <= previous || (channel >= 0 && its > channel))
-            continue;
-        *first = least(its == channel ? *first : MAX_SIDE, draft->footprint.first[ROW]);
-        *end = greatest(its == channel ? *end : 0, end_of(draft, ROW));
-        channel = its;
-    }
+/* The least channel above `previous` that open drafts want, or MAX_SIDE. */
+static int64_t next_channel(const Sweep *sweep, int64_t previous) {
+    int64_t channel = MAX_SIDE;
+    for (size_t at = sweep->finished; at < sweep->begun; at++)
+        if (sweep->drafts[at]->output->channel > previous)
+            channel = least(channel, sweep->drafts[at]->output->channel);
     return channel;
 }
 
+/* What open drafts want of a channel. `sole` becomes the draft, or NULL if there are several. */
+static Region wanted_region(const Sweep *sweep, int64_t channel, int64_t width, Draft **sole) {
+    int64_t top = MAX_SIDE, bottom = 0, left = MAX_SIDE, right = 0;
+    for (size_t at = sweep->finished; at < sweep->begun; at++) {
+        Draft *draft = sweep->drafts[at];
+        if (draft->output->channel != channel)
+            continue;
+        *sole = bottom ? NULL : draft;
+        top = least(top, draft->footprint.first[ROW]);
+        bottom = greatest(bottom, end_of(draft, ROW));
+        left = least(left, draft->footprint.first[COLUMN]);
+        right = greatest(right, end_of(draft, COLUMN));
+    }
+    left -= left % STRIP;
+    return (Region){top, bottom - top, left, least(round_up(right, STRIP), width) - left};
+}
+
+static Status share_region(Sweep *sweep, Chunk *chunk, int64_t channel, Region region, Room room) {
+    TRY(chunk_rows(chunk, channel, region, &room));
+    for (size_t at = sweep->finished; at < sweep->begun; at++)
+        if (sweep->drafts[at]->output->channel == channel)
+            draft_take(sweep->drafts[at], sweep->plan, chunk->position, region, room);
+    return OK;
+}
+
+static Status share_in_parts(Sweep *sweep, Chunk *chunk, int64_t channel, Region region) {
+    size_t stride = region.columns * chunk->item_size, end = region.row + region.rows;
+    size_t at_once = greatest(BYTES_AT_ONCE / stride, 1);
+    Room room = {scratch_take(at_once * stride), stride};
+    Status status = room.data ? OK : NO_MEMORY;
+    for (; status == OK && region.row < end; region.row += at_once) {
+        region.rows = least(at_once, end - region.row);
+        status = share_region(sweep, chunk, channel, region, room);
+    }
+    scratch_give(room.data);
+    return status;
+}
+
+/* Rows that only one box wants are decoded straight into it. */
 static Status share_rows(Sweep *sweep, Chunk *chunk) {
-    int64_t channel = -1, first = 0, end = 0;
-    while ((channel = next_channel(sweep, channel, &first, &end)) >= 0)
-        for (int64_t row = first, count; row < end; row += count) {
-            const uint8_t *rows;
-            count = least(chunk->rows_at_once, end - row);
-            TRY(chunk_rows(chunk, channel, row, count, &rows));
-            for (size_t at = sweep->finished; at < sweep->begun; at++)
-                if (sweep->drafts[at]->output->channel == channel)
-                    draft_take(sweep->drafts[at], sweep->plan, chunk->position, row, count, rows);
-        }
+    const StackHeader *stack = &chunk->stack->header;
+    for (int64_t channel = -1; (channel = next_channel(sweep, channel)) < MAX_SIDE;) {
+        Draft *sole = NULL;
+        Region region = wanted_region(sweep, channel, stack->shape[COLUMN], &sole);
+        if (sole && sole->box.data && sole->box.type == (Type)stack->type)
+            TRY(share_region(sweep, chunk, channel, region, box_room(sole, chunk->position)));
+        else
+            TRY(share_in_parts(sweep, chunk, channel, region));
+    }
     return OK;
 }
 

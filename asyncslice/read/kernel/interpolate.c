@@ -18,10 +18,24 @@ INLINE Track track(const Line *line, Axis axis, size_t first) {
     return (Track){line->terms[axis] + first, line->base[axis], line->last[axis]};
 }
 
-INLINE int32_t coordinate(Track track, size_t at) {
+INLINE int32_t coordinate(Track track, size_t at, bool clamps) {
     int32_t value = (int32_t)(track.terms[at] + track.base);
+    if (!clamps)
+        return value;
     value = value < 0 ? 0 : value;
     return value < track.last ? value : track.last;
+}
+
+/* The points of a straight line lie between its ends, so mostly none needs to be held in the box.
+ */
+INLINE bool ends_in_box(const Line *line, size_t first, size_t count, bool planar) {
+    bool inside = line->straight;
+    for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++) {
+        Track along = track(line, axis, first);
+        inside &= (along.terms[0] + along.base <= (uint32_t)along.last) &
+                  (along.terms[count - 1] + along.base <= (uint32_t)along.last);
+    }
+    return inside;
 }
 
 /* The index in the box of the voxel at or before each point, and how far beyond it the point is. */
@@ -31,15 +45,16 @@ typedef struct {
 } Points;
 
 INLINE void find_each(Points *restrict points, const Box *box, const Line *line, size_t first,
-                      size_t count, bool planar, bool with_fractions) {
+                      size_t from, size_t vectors, bool planar, bool with_fractions, bool clamps) {
     Track z = track(line, SLICE, first), y = track(line, ROW, first),
           x = track(line, COLUMN, first);
     int32_t bits = line->fraction_bits, mask = (1 << bits) - 1;
     int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
     float unit = line->unit;
-    for (size_t at = 0, whole_vectors = (count + 7) / 8 * 8; at < whole_vectors; at++) {
-        int32_t slice = planar ? (int32_t)z.base : coordinate(z, at);
-        int32_t row = coordinate(y, at), column = coordinate(x, at);
+    for (size_t done = 0; done < 8 * vectors; done++) {
+        size_t at = from + done;
+        int32_t slice = planar ? (int32_t)z.base : coordinate(z, at, clamps);
+        int32_t row = coordinate(y, at, clamps), column = coordinate(x, at, clamps);
         points->places[at] =
             (slice >> bits) * slice_stride + (row >> bits) * row_stride + (column >> bits);
         if (!with_fractions)
@@ -51,16 +66,25 @@ INLINE void find_each(Points *restrict points, const Box *box, const Line *line,
     }
 }
 
+/* The last vector may go beyond the line's end. */
+INLINE void find_all(Points *points, const Box *box, const Line *line, size_t first, size_t count,
+                     bool planar, bool with_fractions) {
+    size_t inside = ends_in_box(line, first, count, planar) ? count / 8 : 0;
+    find_each(points, box, line, first, 0, inside, planar, with_fractions, false);
+    find_each(points, box, line, first, 8 * inside, (count + 7) / 8 - inside, planar,
+              with_fractions, true);
+}
+
 INLINE void find_points_loop(Points *points, const Box *box, const Line *line, size_t first,
                              size_t count, bool with_fractions) {
     if (line->planar && with_fractions)
-        find_each(points, box, line, first, count, true, true);
+        find_all(points, box, line, first, count, true, true);
     else if (line->planar)
-        find_each(points, box, line, first, count, true, false);
+        find_all(points, box, line, first, count, true, false);
     else if (with_fractions)
-        find_each(points, box, line, first, count, false, true);
+        find_all(points, box, line, first, count, false, true);
     else
-        find_each(points, box, line, first, count, false, false);
+        find_all(points, box, line, first, count, false, false);
 }
 VECTORISED(find_points,
            (Points * points, const Box *box, const Line *line, size_t first, size_t count,
@@ -261,8 +285,7 @@ AVX2 static void interpolate_avx2(const Box *box, const Points *points, size_t c
 }
 #endif
 
-void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
-                   float out[LINE_BLOCK]) {
+void sample_linear(const Box *box, const Line *line, size_t first, size_t count, float *out) {
     Points points;
     find_points(&points, box, line, first, count, true);
     CHOOSE(interpolate)(box, &points, count, line->planar, out);

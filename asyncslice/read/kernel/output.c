@@ -21,17 +21,40 @@ static Status begin_image(Draft *draft) {
     return draft->image.voxels ? OK : NO_MEMORY;
 }
 
+/* The bytes before a box's first voxel, from the start of its strip. */
+static size_t box_lead(const Draft *draft) {
+    return draft->footprint.first[COLUMN] % STRIP * type_size(draft->box.type);
+}
+
 /* Rows are an odd number of cache lines apart, or a column's voxels would evict each other. The
  * samplers load one voxel beyond the footprint on each axis. */
 static Status begin_box(Draft *draft, Type type) {
     const int64_t *count = draft->footprint.count;
-    int64_t size = type_size(type), row = ((count[COLUMN] * size + 63) / 64 | 1) * 64 / size;
+    int64_t columns = round_up(draft->footprint.first[COLUMN] % STRIP + count[COLUMN], STRIP);
+    int64_t size = type_size(type),
+            row = (round_up(columns * size, CACHE_LINE) | CACHE_LINE) / size;
     int64_t slice = row * count[ROW], next_slice = count[SLICE] > 1 ? slice : 0;
     if (slice > INT32_MAX || slice * (count[SLICE] + 2) > INT32_MAX)
         return NO_MEMORY;
-    draft->box = (Box){scratch_take((slice * count[SLICE] + next_slice + row) * size), type,
-                       (int32_t)row, (int32_t)next_slice};
-    return draft->box.data ? OK : NO_MEMORY;
+    uint8_t *memory = scratch_take((slice * count[SLICE] + next_slice + row) * size);
+    if (!memory)
+        return NO_MEMORY;
+    draft->box = (Box){memory, type, (int32_t)row, (int32_t)next_slice};
+    draft->box.data += box_lead(draft);
+    return OK;
+}
+
+static void release_box(Draft *draft) {
+    if (draft->box.data)
+        scratch_give(draft->box.data - box_lead(draft));
+    draft->box.data = NULL;
+}
+
+Room box_room(const Draft *draft, int64_t position) {
+    const Box *box = &draft->box;
+    size_t size = type_size(box->type), slice = position - draft->footprint.first[SLICE];
+    return (Room){box->data - box_lead(draft) + slice * box->slice_stride * size,
+                  box->row_stride * size};
 }
 
 /* Where a copy has index `stored` of the stack. */
@@ -132,23 +155,22 @@ static void collect_rows(const Draft *draft, Type stored, int64_t position, Rows
     const int64_t *first = draft->footprint.first;
     int64_t place =
         (position - first[SLICE]) * box->slice_stride + (rows.first - first[ROW]) * box->row_stride;
+    if (rows.data == box->data + place * type_size(box->type)) /* They were decoded there. */
+        return;
     for (int64_t row = 0; row < rows.count; row++, place += box->row_stride)
         cast(box->data + place * type_size(box->type), box->type, rows.data + row * rows.stride,
              stored, draft->footprint.count[COLUMN]);
 }
 
-void draft_take(Draft *draft, const Plan *plan, int64_t position, int64_t first_row, int64_t count,
-                const uint8_t *data) {
+void draft_take(Draft *draft, const Plan *plan, int64_t position, Region region, Room room) {
     const StackHeader *stack = &plan->stacks[draft->output->stack].header;
-    const Footprint *footprint = &draft->footprint;
-    size_t size = type_size(stack->type);
-    Rows rows = {.first = greatest(first_row, footprint->first[ROW]),
-                 .stride = stack->shape[COLUMN] * size};
-    rows.count =
-        least(first_row + count, footprint->first[ROW] + footprint->count[ROW]) - rows.first;
+    const int64_t *first = draft->footprint.first, *count = draft->footprint.count;
+    Rows rows = {.first = greatest(region.row, first[ROW]), .stride = room.stride};
+    rows.count = least(region.row + region.rows, first[ROW] + count[ROW]) - rows.first;
     if (rows.count <= 0)
         return;
-    rows.data = data + (rows.first - first_row) * rows.stride + footprint->first[COLUMN] * size;
+    rows.data = room.data + (rows.first - region.row) * room.stride +
+                (first[COLUMN] - region.column) * type_size(stack->type);
     if (draft->box.data)
         collect_rows(draft, stack->type, position, rows);
     else
@@ -159,8 +181,7 @@ static Status finish_image(Draft *draft, const Plan *plan) {
     const Output *output = draft->output;
     for (int32_t step = 0; step < output->step_count; step++)
         TRY(apply_step(&draft->image, plan->steps + output->first_step + step));
-    static const Output unchanged = {.slope = 1};
-    converter_init(&draft->converter, plan, &unchanged, F32, output->type, plan->bypass_cache);
+    converter_for_cast(&draft->converter, F32, output->type, plan->bypass_cache);
     Canvas target = target_canvas(plan, output);
     size_t count = draft->image.count / output->shape[SLICE];
     for (int64_t plane = 0; plane < output->shape[SLICE]; plane++)
@@ -179,14 +200,12 @@ Status draft_finish(Draft *draft, const Plan *plan) {
     if (draft->box.data)
         TRY(resample(plan, output, &draft->footprint, &draft->box, &draft->converter,
                      &draft->canvas));
-    scratch_give(draft->box.data);
-    draft->box.data = NULL;
+    release_box(draft);
     return draft->image.voxels ? finish_image(draft, plan) : OK;
 }
 
 void draft_release(Draft *draft) {
-    scratch_give(draft->box.data);
+    release_box(draft);
     scratch_give(draft->image.voxels);
-    draft->box.data = NULL;
     draft->image.voxels = NULL;
 }

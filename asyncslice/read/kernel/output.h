@@ -3,6 +3,7 @@
 #ifndef ASYNCSLICE_OUTPUT_H
 #define ASYNCSLICE_OUTPUT_H
 
+#include "codecs.h"
 #include "intensity.h"
 #include "resample.h"
 
@@ -19,9 +20,10 @@ typedef struct {
 
 /* The draft must have its output and footprint, and zeros elsewhere. */
 Status draft_begin(Draft *draft, const Plan *plan);
-/* Takes whole rows of the output's channel, from a slice of its footprint. */
-void draft_take(Draft *draft, const Plan *plan, int64_t position, int64_t first_row, int64_t count,
-                const uint8_t *rows);
+/* The rows of a draft's box at a slice, widened to whole strips. */
+Room box_room(const Draft *draft, int64_t position);
+/* Takes a region of the output's channel that spans its footprint's columns, from a slice of it. */
+void draft_take(Draft *draft, const Plan *plan, int64_t position, Region region, Room room);
 Status draft_finish(Draft *draft, const Plan *plan);
 /* Any draft may be released, any number of times. */
 void draft_release(Draft *draft);

@@ -1,224 +1,161 @@
 /* Walks an output row by row: pads what lies outside the stack, and samples the rest. */
 #include "resample.h"
 
-/* In one direction, a straight row is within the bounds from about the column
- * `(near - base) * pace` to `(far - base) * pace`. */
-typedef struct {
-    double near, far, pace;
-} Passage;
+#include "band.h"
 
 typedef struct {
     const Output *output;
-    const Footprint *footprint;
     const Box *box;
-    Converter converter;
-    size_t item_size;
     int64_t width;
     bool crosses_slices;
-    Elastic *elastic;
-    uint8_t *outside, *row;
     Bounds bounds;
-    /* By axis of the stack: the terms of a row's columns, and what the row itself adds. The line
-     * has them cut to 32 bits: a sum that lies within the stack is right even so. */
-    int64_t *terms[3], *displaced[3], base[3];
-    int64_t *row_terms[3];
+    Terms terms;
+    /* What a coordinate in the stack exceeds one in the box by. */
+    int64_t origin[3];
+    /* It has the columns' terms cut to 32 bits: a sum that lies within the stack is right even so.
+     */
     Line line;
-    Passage passages[DIRECTIONS];
-    /* The columns of `row` that may hold something other than padding. */
-    int64_t written[2];
+    Band band;
+    Span *spans;
+    /* For an elastic row: its columns' displaced terms, and which of them lie out of bounds. */
+    Elastic *elastic;
+    int64_t *displaced;
+    uint8_t *outside;
 } Walk;
 
-static void aim_line(Walk *walk) {
+INLINE int64_t row_base(const Walk *walk, Axis axis, int64_t row) {
+    return walk->terms.plane[axis] + walk->terms.rows[axis][row];
+}
+
+INLINE void aim_line(Walk *walk, int64_t row) {
     Line *line = &walk->line;
-    bool nearest = walk->output->flags & NEAREST;
-    int64_t one = 1 << line->fraction_bits;
     for (Axis axis = 0; axis < 3; axis++) {
-        int64_t base =
-            walk->base[axis] - walk->footprint->first[axis] * one - (nearest ? 0 : one / 2);
+        int64_t base = row_base(walk, axis, row) - walk->origin[axis];
         if (axis == SLICE && !walk->crosses_slices)
             base = clamp(base, 0, line->last[axis]);
         line->base[axis] = (uint32_t)base;
     }
-    line->planar = !walk->crosses_slices && (nearest || !(line->base[SLICE] & (one - 1)));
+    bool between_slices = line->base[SLICE] & ((1 << line->fraction_bits) - 1);
+    line->planar = !walk->crosses_slices && (walk->output->flags & NEAREST || !between_slices);
 }
 
-static void sample_columns(const Walk *walk, int64_t first, int64_t end) {
-    union {
-        _Alignas(64) uint8_t bytes[8 * LINE_BLOCK];
-        float floats[LINE_BLOCK];
-    } values;
+INLINE void sample_columns(Walk *walk, int64_t first, int64_t end) {
+    _Alignas(64) uint8_t room[8 * LINE_BLOCK];
+    const Converter *converter = &walk->band.entering;
     for (int64_t column = first, count; column < end; column += count) {
         count = least(end - column, LINE_BLOCK);
+        uint8_t *out = band_column(&walk->band, column);
+        uint8_t *values = only_copies(converter) ? out : room;
         if (walk->output->flags & NEAREST)
-            sample_nearest(walk->box, &walk->line, column, count, values.bytes);
+            sample_nearest(walk->box, &walk->line, column, count, values);
         else
-            sample_linear(walk->box, &walk->line, column, count, values.floats);
-        convert(&walk->converter, walk->row + column * walk->item_size, values.bytes, count, false);
+            sample_linear(walk->box, &walk->line, column, count, (float *)values);
+        if (values != out)
+            convert(converter, out, values, count, false);
     }
 }
 
-static void pad_columns(const Walk *walk, int64_t first, int64_t end) {
-    if (first < end)
-        pad(&walk->converter, walk->row + first * walk->item_size, end - first);
-}
-
-static Axis first_bounded_axis(const Walk *walk) {
-    return walk->output->flags & NEIGHBOURS ? ROW : SLICE;
-}
-
-static Passage plan_passage(double start, double slope, int64_t low, int64_t high) {
-    /* Far more than the terms' rounding, so that no column is lost. */
-    const double margin = 1024, least_slope = 0x1p-30;
-    double ends[] = {low - margin - start, high + margin - start};
-    slope = fabs(slope) < least_slope ? least_slope : slope;
-    return (Passage){ends[slope < 0], ends[slope > 0], 1 / slope};
-}
-
-#define IN_EACH_DIRECTION(z, y, x) {z, y, x, (y) + (x), (y) - (x)}
-
-static void plan_passages(Walk *walk) {
-    const double (*matrix)[4] = walk->output->matrix;
-    double one = 1 << walk->line.fraction_bits;
-    double starts[] = IN_EACH_DIRECTION(*walk->terms[0], *walk->terms[1], *walk->terms[2]);
-    double slopes[] = IN_EACH_DIRECTION(matrix[0][COLUMN], matrix[1][COLUMN], matrix[2][COLUMN]);
-    for (int way = 0; way < DIRECTIONS; way++)
-        walk->passages[way] = plan_passage(starts[way], slopes[way] * one, walk->bounds.low[way],
-                                           walk->bounds.high[way]);
-    if (first_bounded_axis(walk) != SLICE)
-        walk->passages[SLICE] = (Passage){-INFINITY, INFINITY, 1};
-}
-
-INLINE bool is_outside(const Walk *walk, int64_t column) {
-    bool outside = false;
-    for (Axis axis = first_bounded_axis(walk); axis < 3; axis++) {
-        int64_t coordinate = walk->base[axis] + walk->terms[axis][column];
-        outside |= (coordinate < walk->bounds.low[axis]) | (coordinate > walk->bounds.high[axis]);
+static void write_straight_plane(Walk *walk, int32_t plane) {
+    find_spans(walk->spans, walk->output, &walk->terms, plane, &walk->bounds);
+    for (int64_t row = 0; row < walk->output->shape[ROW]; row++) {
+        Span span = walk->spans[row];
+        aim_line(walk, row);
+        band_pad(&walk->band, 0, span.first);
+        sample_columns(walk, span.first, span.end);
+        band_pad(&walk->band, span.end, walk->width);
+        band_end_row(&walk->band);
     }
-    return outside;
 }
 
-/* A straight row enters the bounds once and leaves them once. The stack's edges must be exact. */
-static void find_span(const Walk *walk, int64_t *first, int64_t *end) {
-    double z = walk->base[SLICE], y = walk->base[ROW], x = walk->base[COLUMN];
-    double bases[] = IN_EACH_DIRECTION(z, y, x), enters = 0, leaves = walk->width - 1;
-    for (int way = 0; way < DIRECTIONS; way++) {
-        const Passage *passage = walk->passages + way;
-        double near = (passage->near - bases[way]) * passage->pace;
-        double far = (passage->far - bases[way]) * passage->pace;
-        enters = near > enters ? near : enters;
-        leaves = far < leaves ? far : leaves;
-    }
-    *first = *end = 0;
-    if (enters > leaves)
-        return;
-    *first = walk->width - (int64_t)(walk->width - enters);
-    *end = (int64_t)leaves + 1;
-    while (*first < *end && is_outside(walk, *first))
-        ++*first;
-    while (*first < *end && is_outside(walk, *end - 1))
-        --*end;
-}
-
-static void write_straight_row(Walk *walk) {
-    int64_t first, end, *written = walk->written;
-    find_span(walk, &first, &end);
-    pad_columns(walk, written[0], least(first, written[1]));
-    sample_columns(walk, first, end);
-    pad_columns(walk, greatest(end, written[0]), written[1]);
-    written[0] = first;
-    written[1] = end;
-}
-
-INLINE void mark_outside_loop(const Walk *walk, Axis axis) {
-    const int64_t *restrict terms = walk->displaced[axis];
+INLINE void mark_outside_loop(const Walk *walk, Axis axis, int64_t base) {
+    const int64_t *restrict terms = walk->displaced;
     uint32_t *restrict short_terms = walk->line.terms[axis];
     uint8_t *restrict outside = walk->outside;
-    int64_t low = walk->bounds.low[axis] - walk->base[axis],
-            high = walk->bounds.high[axis] - walk->base[axis];
+    int64_t low = walk->bounds.low[axis] - base, high = walk->bounds.high[axis] - base;
     for (int64_t column = 0, width = walk->width; column < width; column++) {
         short_terms[column] = (uint32_t)terms[column];
         outside[column] |= (terms[column] < low) | (terms[column] > high);
     }
 }
-VECTORISED(mark_outside, (const Walk *walk, Axis axis), (walk, axis));
+VECTORISED(mark_outside, (const Walk *walk, Axis axis, int64_t base), (walk, axis, base));
 
 static int64_t next_mark(const Walk *walk, int64_t from, int mark) {
     const uint8_t *found = memchr(walk->outside + from, mark, walk->width - from);
     return found ? found - walk->outside : walk->width;
 }
 
-static void write_elastic_row(Walk *walk, int64_t index) {
+static void write_elastic_row(Walk *walk, int64_t row) {
+    aim_line(walk, row);
     memset(walk->outside, 0, walk->width);
-    for (Axis axis = first_bounded_axis(walk); axis < 3; axis++) {
-        elastic_row(walk->elastic, axis, index, walk->line.fraction_bits, walk->terms[axis],
-                    walk->displaced[axis]);
-        mark_outside(walk, axis);
+    for (Axis axis = walk->output->flags & NEIGHBOURS ? ROW : SLICE; axis < 3; axis++) {
+        elastic_row(walk->elastic, axis, row, walk->line.fraction_bits, walk->terms.columns[axis],
+                    walk->displaced);
+        mark_outside(walk, axis, row_base(walk, axis, row));
     }
     for (int64_t column = 0, end; column < walk->width; column = end) {
         int64_t first = next_mark(walk, column, 0);
         end = next_mark(walk, first, 1);
-        pad_columns(walk, column, first);
+        band_pad(&walk->band, column, first);
         sample_columns(walk, first, end);
     }
+    band_end_row(&walk->band);
 }
 
-static void begin_row(Walk *walk, uint8_t *row) {
-    walk->row = row;
-    walk->written[0] = 0;
-    walk->written[1] = walk->width;
-}
-
-/* With `bypass_cache`, each row is put together in `walk->row` and leaves in whole cache lines. */
-static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas, bool bypass_cache) {
-    const Output *output = walk->output;
-    int bits = walk->line.fraction_bits;
-    int64_t corner[3];
+static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas) {
     for (Axis axis = 0; axis < 3; axis++)
-        corner[axis] = coordinate_term(output, bits, axis, SLICE, plane);
-    if (walk->elastic)
+        walk->terms.plane[axis] =
+            coordinate_term(walk->output, walk->line.fraction_bits, axis, SLICE, plane);
+    band_begin_plane(&walk->band, canvas->data + plane * canvas->plane_stride);
+    if (walk->elastic) {
         elastic_plane(walk->elastic, plane);
-    for (int64_t index = 0; index < output->shape[ROW]; index++) {
-        for (Axis axis = 0; axis < 3; axis++)
-            walk->base[axis] = corner[axis] + walk->row_terms[axis][index];
-        aim_line(walk);
-        uint8_t *row = canvas->data + plane * canvas->plane_stride + index * canvas->row_stride;
-        if (!bypass_cache)
-            begin_row(walk, row);
-        if (walk->elastic)
-            write_elastic_row(walk, index);
-        else
-            write_straight_row(walk);
-        if (bypass_cache)
-            stream_copy(row, walk->row, canvas->row_stride);
+        for (int64_t row = 0; row < walk->output->shape[ROW]; row++)
+            write_elastic_row(walk, row);
+    } else {
+        write_straight_plane(walk, plane);
+    }
+    band_end_plane(&walk->band);
+}
+
+INLINE void list_terms_loop(int64_t *restrict terms, const Output *output, int bits, Axis axis,
+                            Axis along) {
+    Progression progression = find_progression(output, bits, axis, along);
+    for (int32_t index = 0, count = output->shape[along]; index < count; index++)
+        terms[index] = term_at(progression, index);
+}
+VECTORISED(list_terms, (int64_t *terms, const Output *output, int bits, Axis axis, Axis along),
+           (terms, output, bits, axis, along));
+
+/* A column has a long term and a short one for each axis, a displaced term and a mark. A row has
+ * a long term for each axis, and a span. */
+enum { BYTES_PER_COLUMN = 3 * (8 + 4) + 8 + 1, BYTES_PER_ROW = 3 * 8 + sizeof(Span) };
+
+static void fill_terms(Walk *walk, void *memory) {
+    int64_t width = walk->width, height = walk->output->shape[ROW];
+    uint32_t *shorts = memory;
+    int64_t *of_columns = (int64_t *)memory + (3 * width + 1) / 2,
+            *of_rows = of_columns + 4 * width;
+    walk->displaced = of_columns + 3 * width;
+    walk->spans = (Span *)(of_rows + 3 * height);
+    walk->outside = (uint8_t *)(walk->spans + height);
+    for (Axis axis = 0; axis < 3; axis++) {
+        int64_t *terms = walk->terms.columns[axis] = of_columns + axis * width;
+        uint32_t *short_terms = walk->line.terms[axis] = shorts + axis * width;
+        walk->terms.rows[axis] = of_rows + axis * height;
+        list_terms(walk->terms.rows[axis], walk->output, walk->line.fraction_bits, axis, ROW);
+        list_terms(terms, walk->output, walk->line.fraction_bits, axis, COLUMN);
+        for (int64_t column = 0; column < width; column++)
+            short_terms[column] = (uint32_t)terms[column];
     }
 }
 
-/* A row of the output; two long terms and a short one for each axis; and a mark. */
-enum { BYTES_PER_COLUMN = 8 + 3 * (8 + 8 + 4) + 1, BYTES_PER_ROW = 3 * 8 };
-
-static void list_terms(const Output *output, int bits, Axis axis, Axis along,
-                       int64_t *restrict terms) {
-    bool varies = output->matrix[axis][along];
-    int64_t first = coordinate_term(output, bits, axis, along, 0);
-    for (int64_t index = 0; index < output->shape[along]; index++)
-        terms[index] = varies ? coordinate_term(output, bits, axis, along, index) : first;
-}
-
-static void fill_terms(Walk *walk, uint8_t *memory) {
-    int64_t width = walk->width, height = walk->output->shape[ROW];
-    int64_t *longs = (int64_t *)memory + width, *of_rows = longs + 6 * width;
-    uint32_t *shorts = (uint32_t *)(of_rows + 3 * height);
-    begin_row(walk, memory);
-    walk->outside = (uint8_t *)(shorts + 3 * width);
+static void place_box(Walk *walk, const Footprint *footprint) {
+    int bits = footprint->fraction_bits;
+    int64_t one = 1 << bits, to_centre = walk->output->flags & NEAREST ? 0 : one / 2;
+    walk->terms.fraction_bits = walk->line.fraction_bits = bits;
+    walk->line.unit = 1.0f / one;
     for (Axis axis = 0; axis < 3; axis++) {
-        int64_t *terms = walk->terms[axis] = longs + axis * width;
-        uint32_t *short_terms = walk->line.terms[axis] = shorts + axis * width;
-        walk->displaced[axis] = longs + (3 + axis) * width;
-        walk->row_terms[axis] = of_rows + axis * height;
-        list_terms(walk->output, walk->line.fraction_bits, axis, ROW, walk->row_terms[axis]);
-        list_terms(walk->output, walk->line.fraction_bits, axis, COLUMN, terms);
-        for (int64_t column = 0; column < width; column++)
-            short_terms[column] = (uint32_t)terms[column];
+        walk->origin[axis] = footprint->first[axis] * one + to_centre;
+        walk->line.last[axis] = (int32_t)((footprint->count[axis] - 1) * one);
     }
 }
 
@@ -227,32 +164,26 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
     Elastic elastic = {0};
     Walk walk = {
         .output = output,
-        .footprint = footprint,
         .box = box,
-        .converter = *converter,
-        .item_size = canvas->item_size,
         .width = output->shape[COLUMN],
         .crosses_slices = output->matrix[SLICE][COLUMN] || elastic_reach(plan, output, SLICE),
+        .bounds = find_bounds(footprint, box, converter, plan->stacks[output->stack].header.shape),
+        .line.straight = !output->points[0],
         .elastic = output->points[0] ? &elastic : NULL,
-        .line = {.fraction_bits = footprint->fraction_bits,
-                 .unit = 1.0f / (1 << footprint->fraction_bits)},
     };
-    walk.converter.bypass_cache = false;
-    const int32_t *stack_shape = plan->stacks[output->stack].header.shape;
-    walk.bounds = find_bounds(footprint, box, &walk.converter, stack_shape);
-    for (Axis axis = 0; axis < 3; axis++)
-        walk.line.last[axis] = (int32_t)((footprint->count[axis] - 1) << footprint->fraction_bits);
+    place_box(&walk, footprint);
     if (walk.elastic)
         TRY(elastic_open(&elastic, plan, output));
-    uint8_t *memory =
-        scratch_take(walk.width * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
-    if (memory) {
+    void *memory =
+        scratch_take((walk.width + 1) * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
+    Status status = memory ? band_open(&walk.band, converter, walk.width) : NO_MEMORY;
+    if (status == OK) {
         fill_terms(&walk, memory);
-        plan_passages(&walk);
         for (int64_t plane = 0; plane < output->shape[SLICE]; plane++)
-            write_plane(&walk, plane, canvas, converter->bypass_cache);
+            write_plane(&walk, plane, canvas);
     }
+    band_close(&walk.band);
     scratch_give(memory);
     elastic_close(&elastic);
-    return memory ? OK : NO_MEMORY;
+    return status;
 }

@@ -20,16 +20,38 @@ INLINE bool is_aligned(const Output *output, Axis axis) {
     return output->matrix[axis][(axis + 1) % 3] == 0 && output->matrix[axis][(axis + 2) % 3] == 0;
 }
 
+/* What each index `along` an output adds to the coordinate on an axis of the stack. */
+typedef struct {
+    double start, step, one;
+    bool in_float32;
+} Progression;
+
+INLINE Progression find_progression(const Output *output, int fraction_bits, Axis axis,
+                                    Axis along) {
+    /* In float32, a point midway between two voxels falls to the one that torch gives it. */
+    return (Progression){along == axis ? output->matrix[axis][3] + 0.5 : 0,
+                         output->matrix[axis][along], 1 << fraction_bits,
+                         output->flags & NEAREST && is_aligned(output, axis)};
+}
+
+/* `llrint` in a form that vectorises. Adding 1.5 * 2**52 leaves the nearest whole number in a
+ * double's low bits, so a greater one is taken in two halves. */
+INLINE int64_t nearest_integer(double value) {
+    const double shift = 0x1.8p52;
+    double high = value * 0x1p-32 + shift, low = value - (high - shift) * 0x1p32 + shift;
+    return (int64_t)((load_u64(&high) << 32) + load_u64(&low) - load_u64(&shift));
+}
+
+INLINE int64_t term_at(Progression progression, int32_t index) {
+    double term = progression.step * index + progression.start;
+    term = (progression.in_float32 ? (float)term : term) * progression.one;
+    term = term < -0x1p60 ? -0x1p60 : term;
+    return nearest_integer(term > 0x1p60 ? 0x1p60 : term);
+}
+
 INLINE int64_t coordinate_term(const Output *output, int fraction_bits, Axis axis, Axis along,
-                               int64_t index) {
-    double term = output->matrix[axis][along] * index;
-    if (along == axis)
-        term += output->matrix[axis][3] + 0.5;
-    /* So that a point midway between two voxels falls to the one that torch gives it. */
-    if (output->flags & NEAREST && is_aligned(output, axis))
-        term = (float)term;
-    term *= 1 << fraction_bits;
-    return llrint(term < -0x1p60 ? -0x1p60 : term > 0x1p60 ? 0x1p60 : term);
+                               int32_t index) {
+    return term_at(find_progression(output, fraction_bits, axis, along), index);
 }
 
 Footprint find_footprint(const Plan *plan, const Output *output);
@@ -57,21 +79,21 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
 enum { LINE_BLOCK = 512 };
 
 /* Points in a box: on each axis `terms[i] + base`, held within 0 and `last`. In a `planar` line
- * all points lie on the slice of `base`. The terms must be followed by SLACK. */
+ * all points lie on the slice of `base`, and in a `straight` one each axis's terms only rise or
+ * only fall. The terms must be followed by SLACK. */
 typedef struct {
     uint32_t *terms[3];
     uint32_t base[3];
     int32_t last[3];
     int fraction_bits;
     float unit; /* What a coordinate of 1 is worth, in voxels. */
-    bool planar;
+    bool planar, straight;
 } Line;
 
 /* From 1 to LINE_BLOCK points from `first` on: in the box's type, or as float32. `out` needs room
  * for `count` rounded up to a multiple of eight. */
 void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out);
-void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
-                   float out[LINE_BLOCK]);
+void sample_linear(const Box *box, const Line *line, size_t first, size_t count, float *out);
 
 /* The three axes of a stack, and then the two diagonals of its slices. */
 enum { ROW_PLUS_COLUMN = 3, ROW_MINUS_COLUMN, DIRECTIONS };
@@ -84,6 +106,20 @@ typedef struct {
 /* Where in the stack sampling might give something other than padding. */
 Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
                    const int32_t stack_shape[3]);
+
+/* By axis of the stack: the term of one plane of an output, and those of its rows and columns. */
+typedef struct {
+    int64_t plane[3], *rows[3], *columns[3];
+    int fraction_bits;
+} Terms;
+
+typedef struct {
+    int32_t first, end;
+} Span;
+
+/* For each row of a plane that is not elastic, the columns that lie within the bounds. */
+void find_spans(Span *spans, const Output *output, const Terms *terms, int32_t plane,
+                const Bounds *bounds);
 
 /* A displacement that is a cubic B-spline over a few control points. */
 typedef struct {

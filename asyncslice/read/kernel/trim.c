@@ -3,9 +3,9 @@
 #include "resample.h"
 
 /* Columns are given up this many at a time, since one takes as long to test as a whole vector. */
-enum { STRIP = 16 };
+enum { STEP = 16 };
 /* By axis, how far a face moves at a time. */
-static const int64_t STEPS[3] = {1, 4, STRIP};
+static const int64_t FACE_STEPS[3] = {1, 4, STEP};
 
 typedef struct {
     int64_t first[3], end[3];
@@ -16,12 +16,6 @@ typedef struct {
     bool has_limit;
     int16_t limit;
 } Blank;
-
-static bool is_like_padding(const Converter *converter, const void *value) {
-    uint64_t delivered = 0;
-    convert(converter, (uint8_t *)&delivered, value, 1, false);
-    return delivered == converter->padding;
-}
 
 /* Interpolation stays between its voxels, and converting keeps or reverses their order. So what
  * holds at both ends of a range of voxels holds for every value that is sampled from them. */
@@ -79,7 +73,7 @@ static Extent layer_of(Extent extent, Axis axis, bool from_end, int64_t near, in
 static void trim_face(const Box *box, Blank blank, Extent *extent, Axis axis, bool from_end) {
     int64_t *first = extent->first + axis, *end = extent->end + axis;
     while (*first < *end) {
-        int64_t step = least(STEPS[axis], *end - *first);
+        int64_t step = least(FACE_STEPS[axis], *end - *first);
         if (!is_blank(box, blank, layer_of(*extent, axis, from_end, 0, step)))
             return;
         *(from_end ? end : first) += from_end ? -step : step;
@@ -90,11 +84,11 @@ static void trim_face(const Box *box, Blank blank, Extent *extent, Axis axis, bo
 static int64_t blank_corner(const Box *box, Blank blank, Extent extent, bool bottom, bool right) {
     int64_t size =
         least(extent.end[ROW] - extent.first[ROW], extent.end[COLUMN] - extent.first[COLUMN]);
-    size -= size % STRIP;
-    for (int64_t row = 0; row < size; row += STRIP) {
-        Extent rows = layer_of(extent, ROW, bottom, row, row + STRIP);
+    size -= size % STEP;
+    for (int64_t row = 0; row < size; row += STEP) {
+        Extent rows = layer_of(extent, ROW, bottom, row, row + STEP);
         while (row < size && !is_blank(box, blank, layer_of(rows, COLUMN, right, 0, size - row)))
-            size -= STRIP;
+            size -= STEP;
     }
     return size;
 }
@@ -120,8 +114,8 @@ static void cut_corners(Bounds *bounds, const Footprint *footprint, const Box *b
     high[ROW_PLUS_COLUMN] = (bottom + right - blank_corner(box, blank, extent, true, true)) * one;
 }
 
-Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
-                   const int32_t stack_shape[3]) {
+static Bounds trim_stack(const Footprint *footprint, const Box *box, const Converter *converter,
+                         const int32_t stack_shape[3]) {
     const int64_t *start = footprint->first, *count = footprint->count;
     int64_t one = 1 << footprint->fraction_bits;
     int64_t height = stack_shape[ROW] * one, width = stack_shape[COLUMN] * one;
@@ -142,5 +136,15 @@ Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *
             bounds.high[axis] = (start[axis] + extent.end[axis] + reach) * one - 1;
     }
     cut_corners(&bounds, footprint, box, blank, extent, reach);
+    return bounds;
+}
+
+Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
+                   const int32_t stack_shape[3]) {
+    Bounds bounds = trim_stack(footprint, box, converter, stack_shape);
+    if (converter->output->flags & NEIGHBOURS) { /* The outermost slices repeat without end. */
+        bounds.low[SLICE] = INT64_MIN;
+        bounds.high[SLICE] = INT64_MAX;
+    }
     return bounds;
 }

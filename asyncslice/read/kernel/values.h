@@ -21,9 +21,25 @@ typedef struct {
 
 void converter_init(Converter *converter, const Plan *plan, const Output *output, Type from,
                     Type to, bool bypass_cache);
+/* One that changes only the type. */
+void converter_for_cast(Converter *converter, Type from, Type to, bool bypass_cache);
+
+INLINE bool only_copies(const Converter *converter) {
+    return converter->unchanged && converter->from == converter->to;
+}
+
+/* Whether values are normalised in float32 and delivered so, as nearly all images are. */
+INLINE bool only_normalizes(const Converter *converter) {
+    return converter->to == F32 && !converter->scales_in_float64 &&
+           (converter->output->flags & (NORMALIZE | MAP_CLASSES)) == NORMALIZE;
+}
+
 /* `in` need not be aligned. With `reverse`, the last value goes first. */
 void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count,
              bool reverse);
+bool is_like_padding(const Converter *converter, const void *value);
+/* Writes `count` items of `size` bytes, each the low end of `bits`. */
+void fill(void *out, uint64_t bits, size_t count, size_t size);
 void pad(const Converter *converter, uint8_t *out, size_t count);
 
 #endif
