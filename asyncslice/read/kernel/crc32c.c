@@ -1,4 +1,4 @@
-/* CRC-32C: eight bytes a step from tables, or the processor's own instruction. */
+/* CRC-32C: eight bytes a step from tables, or the processor's own instructions. */
 #include "codecs.h"
 
 /* The instruction takes three cycles but can start in each, so three lanes run side by side. */
@@ -7,6 +7,8 @@ static const uint32_t POLYNOMIAL = 0x82F63B78;
 
 /* What a byte adds when 0 to 7 more follow it; and when a lane follows a register's four. */
 static uint32_t followed[8][256], past_lane[4][256];
+/* Multiplying a low and a high word by these moves them 32 bytes on. */
+static uint64_t folding[2];
 
 static uint32_t add_byte(uint32_t crc, uint8_t byte) {
     return followed[0][(uint8_t)crc ^ byte] ^ crc >> 8;
@@ -30,7 +32,41 @@ static uint32_t skip_lane(uint32_t crc) {
            past_lane[2][(uint8_t)(crc >> 16)] ^ past_lane[3][crc >> 24];
 }
 
+#define CARRYLESS __attribute__((target("avx2,sse4.2,pclmul,vpclmulqdq")))
+
+/* Gives 32 bytes that have the same checksum as `sum` followed by 32 more. */
+CARRYLESS INLINE __m256i fold(__m256i sum, const uint8_t *more) {
+    __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)folding));
+    return _mm256_clmulepi64_epi128(sum, factors, 0x00) ^
+           _mm256_clmulepi64_epi128(sum, factors, 0x11) ^ _mm256_loadu_si256((void *)more);
+}
+
+CARRYLESS INLINE uint64_t add_32_bytes(uint64_t crc, const void *data) {
+    for (size_t at = 0; at < 32; at += 8)
+        crc = _mm_crc32_u64(crc, load_u64((const uint8_t *)data + at));
+    return crc;
+}
+
+/* Carry-less multiplication runs in other units, and so takes three more lanes in the same time. */
+CARRYLESS static uint32_t add_six_lanes(uint32_t crc, const uint8_t *data) {
+    uint64_t sums[3] = {0};
+    __m256i folded[3] = {0};
+    for (size_t at = 0; at < LANE; at += 32)
+        for (size_t lane = 0; lane < 3; lane++) {
+            sums[lane] = add_32_bytes(sums[lane], data + lane * LANE + at);
+            folded[lane] = fold(folded[lane], data + (3 + lane) * LANE + at);
+        }
+    for (size_t lane = 0; lane < 3; lane++)
+        crc = skip_lane(crc) ^ sums[lane];
+    for (size_t lane = 0; lane < 3; lane++)
+        crc = skip_lane(crc) ^ add_32_bytes(0, folded + lane);
+    return crc;
+}
+
 AVX2 static uint32_t update_avx2(uint32_t crc, const uint8_t *data, size_t size) {
+    if (__builtin_cpu_supports("vpclmulqdq"))
+        for (; size >= 6 * LANE; data += 6 * LANE, size -= 6 * LANE)
+            crc = add_six_lanes(crc, data);
     for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE) {
         uint64_t first = crc, second = 0, third = 0;
         for (size_t at = 0; at < LANE; at += 8) {
@@ -60,8 +96,10 @@ void crc32c_prepare(void) {
     for (int more = 1; more < 8; more++)
         for (int byte = 0; byte < 256; byte++)
             followed[more][byte] = add_byte(followed[more - 1][byte], 0);
-    /* The checksum is linear, so an entry is the sum of those of its bits. */
     static const uint8_t zeros[LANE];
+    folding[0] = update_portable(1, zeros, 32);
+    folding[1] = update_portable(1, zeros, 24);
+    /* The checksum is linear, so an entry is the sum of those of its bits. */
     for (int bit = 0; bit < 32; bit++) {
         uint32_t *table = past_lane[bit / 8], moved = update_portable(1u << bit, zeros, LANE);
         for (int lower = 0; lower < 1 << bit % 8; lower++)

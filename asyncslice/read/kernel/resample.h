@@ -97,6 +97,7 @@ void sample_linear(const Box *box, const Line *line, size_t first, size_t count,
 
 /* The three axes of a stack, and then the two diagonals of its slices. */
 enum { ROW_PLUS_COLUMN = 3, ROW_MINUS_COLUMN, DIRECTIONS };
+#define IN_EACH_DIRECTION(z, y, x) {z, y, x, (y) + (x), (y) - (x)}
 
 /* In each direction, the least and the greatest coordinate. */
 typedef struct {

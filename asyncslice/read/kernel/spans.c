@@ -1,8 +1,6 @@
 /* A straight row enters an output's bounds once and leaves them once. */
 #include "resample.h"
 
-#define IN_EACH_DIRECTION(z, y, x) {z, y, x, (y) + (x), (y) - (x)}
-
 /* In one direction, row 0 is within the bounds from about the column `enters` to `leaves`. Both
  * move by `drift` with each further row. */
 typedef struct {

@@ -2,14 +2,8 @@
  * that is delivered just as padding is, the blank margins of a box need no sampling. */
 #include "resample.h"
 
-/* Columns are given up this many at a time, since one takes as long to test as a whole vector. */
-enum { STEP = 16 };
-/* By axis, how far a face moves at a time. */
-static const int64_t FACE_STEPS[3] = {1, 4, STEP};
-
-typedef struct {
-    int64_t first[3], end[3];
-} Extent;
+/* So many rows are searched together, for fewer branches. */
+enum { ROWS_AT_ONCE = 8 };
 
 /* Blank voxels are those up to `limit` in a box of I16, or else those that are 0. */
 typedef struct {
@@ -29,70 +23,6 @@ static bool find_limit(const Converter *converter, int16_t *limit) {
     return true;
 }
 
-typedef int16_t Words __attribute__((vector_size(16), aligned(1)));
-typedef uint64_t Halves __attribute__((vector_size(16)));
-
-INLINE Words marks_at(const uint8_t *voxels, Blank blank) {
-    Words words = *(const Words *)voxels;
-    return blank.has_limit ? words > blank.limit : words;
-}
-
-/* The last vector may overlap the one before. */
-INLINE bool is_blank_row(const uint8_t *row, size_t size, Blank blank) {
-    Words marks = marks_at(row + size - sizeof(Words), blank);
-#pragma GCC unroll 4
-    for (size_t at = 0; at + sizeof(Words) < size; at += sizeof(Words))
-        marks |= marks_at(row + at, blank);
-    return !(((Halves)marks)[0] | ((Halves)marks)[1]);
-}
-
-/* A part that is narrower than a vector is not worth skipping. */
-static bool is_blank(const Box *box, Blank blank, Extent part) {
-    size_t item_size = type_size(box->type);
-    size_t size = (part.end[COLUMN] - part.first[COLUMN]) * item_size;
-    if (size < sizeof(Words))
-        return false;
-    for (int64_t slice = part.first[SLICE]; slice < part.end[SLICE]; slice++)
-        for (int64_t row = part.first[ROW]; row < part.end[ROW]; row++) {
-            int64_t place = slice * box->slice_stride + row * box->row_stride + part.first[COLUMN];
-            if (!is_blank_row(box->data + place * item_size, size, blank))
-                return false;
-        }
-    return true;
-}
-
-/* The part of an extent that lies from `near` to `far` inside one of its faces. */
-static Extent layer_of(Extent extent, Axis axis, bool from_end, int64_t near, int64_t far) {
-    int64_t first = from_end ? extent.end[axis] - far : extent.first[axis] + near;
-    extent.first[axis] = first;
-    extent.end[axis] = first + far - near;
-    return extent;
-}
-
-/* Moves one face of the extent inwards, for as long as it leaves only blank voxels behind. */
-static void trim_face(const Box *box, Blank blank, Extent *extent, Axis axis, bool from_end) {
-    int64_t *first = extent->first + axis, *end = extent->end + axis;
-    while (*first < *end) {
-        int64_t step = least(FACE_STEPS[axis], *end - *first);
-        if (!is_blank(box, blank, layer_of(*extent, axis, from_end, 0, step)))
-            return;
-        *(from_end ? end : first) += from_end ? -step : step;
-    }
-}
-
-/* A body is round. Voxels fewer than this many rows plus columns from a corner are blank. */
-static int64_t blank_corner(const Box *box, Blank blank, Extent extent, bool bottom, bool right) {
-    int64_t size =
-        least(extent.end[ROW] - extent.first[ROW], extent.end[COLUMN] - extent.first[COLUMN]);
-    size -= size % STEP;
-    for (int64_t row = 0; row < size; row += STEP) {
-        Extent rows = layer_of(extent, ROW, bottom, row, row + STEP);
-        while (row < size && !is_blank(box, blank, layer_of(rows, COLUMN, right, 0, size - row)))
-            size -= STEP;
-    }
-    return size;
-}
-
 static bool find_blank(const Box *box, const Converter *converter, Blank *blank) {
     blank->has_limit = !(converter->output->flags & NEAREST);
     if (!blank->has_limit)
@@ -100,48 +30,106 @@ static bool find_blank(const Box *box, const Converter *converter, Blank *blank)
     return box->type == I16 && find_limit(converter, &blank->limit);
 }
 
-/* Sampling takes a voxel's value up to `reach` beyond its edges, on each of the two axes. */
-static void cut_corners(Bounds *bounds, const Footprint *footprint, const Box *box, Blank blank,
-                        Extent extent, int64_t reach) {
-    int64_t top = footprint->first[ROW] + extent.first[ROW] - reach,
-            bottom = footprint->first[ROW] + extent.end[ROW] + reach,
-            left = footprint->first[COLUMN] + extent.first[COLUMN] - reach,
-            right = footprint->first[COLUMN] + extent.end[COLUMN] + reach;
-    int64_t one = 1 << footprint->fraction_bits, *low = bounds->low, *high = bounds->high;
-    low[ROW_PLUS_COLUMN] = (top + left + blank_corner(box, blank, extent, false, false)) * one;
-    low[ROW_MINUS_COLUMN] = (top - right + blank_corner(box, blank, extent, false, true)) * one;
-    high[ROW_MINUS_COLUMN] = (bottom - left - blank_corner(box, blank, extent, true, false)) * one;
-    high[ROW_PLUS_COLUMN] = (bottom + right - blank_corner(box, blank, extent, true, true)) * one;
+typedef int16_t Words __attribute__((vector_size(16), aligned(1)));
+typedef uint64_t Halves __attribute__((vector_size(16)));
+typedef const uint8_t *Rows[ROWS_AT_ONCE];
+
+/* Bytes that are not 0 where some row's voxel is not blank. */
+INLINE Halves marks_at(const Rows rows, size_t at, Blank blank) {
+    Words marks = {0};
+    for (int row = 0; row < ROWS_AT_ONCE; row++) {
+        Words words = *(const Words *)(rows[row] + at);
+        marks |= blank.has_limit ? words > blank.limit : words;
+    }
+    return (Halves)marks;
 }
 
-static Bounds trim_stack(const Footprint *footprint, const Box *box, const Converter *converter,
-                         const int32_t stack_shape[3]) {
-    const int64_t *start = footprint->first, *count = footprint->count;
+/* The first marked byte, or `size`. The last vector may overlap the one before. */
+INLINE size_t first_mark(const Rows rows, size_t size, Blank blank) {
+    for (size_t done = 0; done < size; done += sizeof(Words)) {
+        size_t at = least(done, size - sizeof(Words));
+        Halves marks = marks_at(rows, at, blank);
+        if (marks[0] | marks[1])
+            return at + (marks[0] ? __builtin_ctzll(marks[0]) : 64 + __builtin_ctzll(marks[1])) / 8;
+    }
+    return size;
+}
+
+/* The last marked byte, where there is one. */
+INLINE size_t last_mark(const Rows rows, size_t size, Blank blank) {
+    for (size_t end = size;; end = greatest(end - sizeof(Words), sizeof(Words))) {
+        Halves marks = marks_at(rows, end - sizeof(Words), blank);
+        if (marks[0] | marks[1])
+            return end - 1 -
+                   (marks[1] ? __builtin_clzll(marks[1]) : 64 + __builtin_clzll(marks[0])) / 8;
+    }
+}
+
+/* Widens the bounds to hold a block of voxels, given by its edges. */
+INLINE void enclose(Bounds *bounds, const int64_t first[3], const int64_t end[3]) {
+    int64_t low[] = {first[SLICE], first[ROW], first[COLUMN], first[ROW] + first[COLUMN],
+                     first[ROW] - end[COLUMN]};
+    int64_t high[] = {end[SLICE], end[ROW], end[COLUMN], end[ROW] + end[COLUMN],
+                      end[ROW] - first[COLUMN]};
+    for (int way = 0; way < DIRECTIONS; way++) {
+        bounds->low[way] = least(bounds->low[way], low[way]);
+        bounds->high[way] = greatest(bounds->high[way], high[way]);
+    }
+}
+
+INLINE void enclose_rows(Bounds *body, const Box *box, const int64_t count[3], int64_t slice,
+                         int64_t top, Blank blank) {
+    size_t item_size = type_size(box->type), size = count[COLUMN] * item_size;
+    int64_t bottom = least(top + ROWS_AT_ONCE, count[ROW]);
+    Rows rows;
+    for (int row = 0; row < ROWS_AT_ONCE; row++)
+        rows[row] = box->data + item_size * (slice * box->slice_stride +
+                                             least(top + row, bottom - 1) * box->row_stride);
+    size_t left = first_mark(rows, size, blank);
+    if (left < size)
+        enclose(body, (int64_t[]){slice, top, left / item_size},
+                (int64_t[]){slice + 1, bottom, last_mark(rows, size, blank) / item_size + 1});
+}
+
+/* The bounds of what is not blank, in voxels of the box. */
+static Bounds find_body(const Box *box, const int64_t count[3], Blank blank) {
+    Bounds body;
+    for (int way = 0; way < DIRECTIONS; way++) {
+        body.low[way] = 4 * MAX_SIDE;
+        body.high[way] = -4 * MAX_SIDE;
+    }
+    for (int64_t slice = 0; slice < count[SLICE]; slice++)
+        for (int64_t top = 0; top < count[ROW]; top += ROWS_AT_ONCE)
+            if (blank.has_limit) /* Each call is compiled for its own kind of blank. */
+                enclose_rows(&body, box, count, slice, top, (Blank){true, blank.limit});
+            else
+                enclose_rows(&body, box, count, slice, top, (Blank){0});
+    return body;
+}
+
+static void trim(Bounds *bounds, const Footprint *footprint, const Box *box, Blank blank) {
+    Bounds body = find_body(box, footprint->count, blank);
+    const int64_t *first = footprint->first;
+    int64_t starts[] = IN_EACH_DIRECTION(first[SLICE], first[ROW], first[COLUMN]);
+    int64_t one = 1 << footprint->fraction_bits;
+    for (int way = 0; way < DIRECTIONS; way++) {
+        /* Interpolation carries a voxel's value half a voxel beyond its edges, on each axis. */
+        int64_t reach = !blank.has_limit ? 0 : way < 3 ? one / 2 : one;
+        bounds->low[way] = greatest(bounds->low[way], (starts[way] + body.low[way]) * one - reach);
+        bounds->high[way] = least(bounds->high[way], (starts[way] + body.high[way]) * one + reach);
+    }
+}
+
+Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
+                   const int32_t stack_shape[3]) {
     int64_t one = 1 << footprint->fraction_bits;
     int64_t height = stack_shape[ROW] * one, width = stack_shape[COLUMN] * one;
     Bounds bounds = {{0, 0, 0, 0, -width},
                      {stack_shape[SLICE] * one, height, width, height + width, height}};
     Blank blank = {0};
-    if (!find_blank(box, converter, &blank))
-        return bounds;
-    Extent extent = {.end = {count[SLICE], count[ROW], count[COLUMN]}};
-    /* Interpolation carries a voxel's value into its neighbours. */
-    int64_t reach = converter->output->flags & NEAREST ? 0 : 1;
-    for (Axis axis = 0; axis < 3; axis++) {
-        trim_face(box, blank, &extent, axis, false);
-        trim_face(box, blank, &extent, axis, true);
-        if (extent.first[axis] > reach)
-            bounds.low[axis] = (start[axis] + extent.first[axis] - reach) * one;
-        if (extent.end[axis] + reach < count[axis])
-            bounds.high[axis] = (start[axis] + extent.end[axis] + reach) * one - 1;
-    }
-    cut_corners(&bounds, footprint, box, blank, extent, reach);
-    return bounds;
-}
-
-Bounds find_bounds(const Footprint *footprint, const Box *box, const Converter *converter,
-                   const int32_t stack_shape[3]) {
-    Bounds bounds = trim_stack(footprint, box, converter, stack_shape);
+    bool holds_vector = footprint->count[COLUMN] * type_size(box->type) >= sizeof(Words);
+    if (holds_vector && find_blank(box, converter, &blank))
+        trim(&bounds, footprint, box, blank);
     if (converter->output->flags & NEIGHBOURS) { /* The outermost slices repeat without end. */
         bounds.low[SLICE] = INT64_MIN;
         bounds.high[SLICE] = INT64_MAX;
