@@ -92,6 +92,7 @@ static void stream_copy_portable(void *restrict to, const void *restrict from, s
 AVX2 static void stream_copy_avx2(void *restrict to, const void *restrict from, size_t size) {
     uint8_t *out = to;
     const uint8_t *in = from;
+    translate_ahead(out, size);
     size_t done = least(size, -(uintptr_t)out % CACHE_LINE);
     if (done)
         memcpy(out, in, done);

@@ -55,6 +55,15 @@ void scratch_give(void *memory);
 void stream_copy(void *restrict to, const void *restrict from, size_t size);
 void stream_fence(void);
 
+/* Streaming waits at each new page for its address to be translated, which is slow in a virtual
+ * machine. A prefetch has that done ahead of time, and cannot fault. */
+INLINE void translate_ahead(const void *out, size_t size) {
+    enum { PAGE = 4096, AHEAD = 3 * PAGE };
+    uintptr_t start = (uintptr_t)out + AHEAD;
+    for (uintptr_t at = start | (PAGE - 1); at < start + size; at += PAGE)
+        __builtin_prefetch((const void *)at, 0, 0);
+}
+
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t clamp(int64_t value, int64_t low, int64_t high) {

@@ -275,6 +275,7 @@ AVX2 static size_t stream_normalized_avx2(const Converter *converter, uint8_t *o
     if (!converter->bypass_cache || !only_normalizes(converter) || (uintptr_t)out % CACHE_LINE)
         return 0;
     count -= count % (CACHE_LINE / sizeof(float));
+    translate_ahead(out, count * sizeof(float));
     if (converter->from == I16)
         stream_normalized(converter, (float *)out, in, count, I16);
     else if (converter->from == F32)

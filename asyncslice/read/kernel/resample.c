@@ -119,8 +119,9 @@ static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas) {
 INLINE void list_terms_loop(int64_t *restrict terms, const Output *output, int bits, Axis axis,
                             Axis along) {
     Progression progression = find_progression(output, bits, axis, along);
+    int64_t first = term_at(progression, 0);
     for (int32_t index = 0, count = output->shape[along]; index < count; index++)
-        terms[index] = term_at(progression, index);
+        terms[index] = progression.step ? term_at(progression, index) : first;
 }
 VECTORISED(list_terms, (int64_t *terms, const Output *output, int bits, Axis axis, Axis along),
            (terms, output, bits, axis, along));

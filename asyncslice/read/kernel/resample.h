@@ -45,8 +45,7 @@ INLINE int64_t nearest_integer(double value) {
 INLINE int64_t term_at(Progression progression, int32_t index) {
     double term = progression.step * index + progression.start;
     term = (progression.in_float32 ? (float)term : term) * progression.one;
-    term = term < -0x1p60 ? -0x1p60 : term;
-    return nearest_integer(term > 0x1p60 ? 0x1p60 : term);
+    return nearest_integer(fabs(term) > 0x1p60 ? copysign(0x1p60, term) : term);
 }
 
 INLINE int64_t coordinate_term(const Output *output, int fraction_bits, Axis axis, Axis along,

@@ -48,14 +48,34 @@ INLINE void estimate_spans_loop(Span *restrict spans, const Passage *restrict pa
 VECTORISED(estimate_spans, (Span * spans, const Passage *passages, int32_t height, int32_t width),
            (spans, passages, height, width));
 
-INLINE bool is_outside(const Terms *terms, const Bounds *bounds, int32_t row, int32_t column) {
-    for (Axis axis = 0; axis < 3; axis++) {
-        int64_t coordinate =
-            terms->plane[axis] + terms->rows[axis][row] + terms->columns[axis][column];
-        if (coordinate < bounds->low[axis] || coordinate > bounds->high[axis])
+/* What a row's columns add on one axis, and how far the row's start lies above the lower bound. */
+typedef struct {
+    const int64_t *terms;
+    uint64_t start, range;
+} Course;
+
+INLINE bool is_outside(const Course courses[3], int32_t column) {
+    for (Axis axis = 0; axis < 3; axis++)
+        if (UNLIKELY(courses[axis].start + courses[axis].terms[column] > courses[axis].range))
             return true;
-    }
     return false;
+}
+
+static void make_exact(Span *restrict spans, int32_t height, Terms terms, Bounds bounds) {
+    for (int32_t row = 0; row < height; row++) {
+        Course courses[3];
+        for (Axis axis = 0; axis < 3; axis++) {
+            uint64_t low = bounds.low[axis];
+            courses[axis] =
+                (Course){terms.columns[axis], terms.plane[axis] - low + terms.rows[axis][row],
+                         bounds.high[axis] - low};
+        }
+        Span *span = spans + row;
+        while (span->first < span->end && is_outside(courses, span->first))
+            span->first++;
+        while (span->first < span->end && is_outside(courses, span->end - 1))
+            span->end--;
+    }
 }
 
 void find_spans(Span *restrict spans, const Output *output, const Terms *terms, int32_t plane,
@@ -63,12 +83,5 @@ void find_spans(Span *restrict spans, const Output *output, const Terms *terms, 
     Passage passages[DIRECTIONS];
     plan_passages(passages, output, terms, plane, bounds);
     estimate_spans(spans, passages, output->shape[ROW], output->shape[COLUMN]);
-    /* The stack's edges must be exact. */
-    for (int32_t row = 0; row < output->shape[ROW]; row++) {
-        Span *span = spans + row;
-        while (span->first < span->end && is_outside(terms, bounds, row, span->first))
-            span->first++;
-        while (span->first < span->end && is_outside(terms, bounds, row, span->end - 1))
-            span->end--;
-    }
+    make_exact(spans, output->shape[ROW], *terms, *bounds); /* As the stack's edges must be. */
 }
