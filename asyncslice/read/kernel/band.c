@@ -1,8 +1,5 @@
 #include "band.h"
 
-/* Fewer bytes are not worth a call, and more would not be written while the next are sampled. */
-enum { BAND_BYTES = 1024 };
-
 /* A sampled value that is delivered as padding: the one meant by it, or one below the window. */
 static bool find_padding(const Converter *converter, uint64_t *padding) {
     const Output *output = converter->output;
@@ -43,10 +40,7 @@ static void write_all_but(Band *band, size_t kept) {
         memmove(band->data, band->data + count * band->item_size, kept * band->item_size);
 }
 
-void band_end_row(Band *band) {
-    band->count += band->width;
-    if (band->count * band->item_size < BAND_BYTES)
-        return;
+void band_write_lines(Band *band) {
     size_t size = type_size(band->leaving.to);
     size_t beyond_line = ((uintptr_t)band->out + band->count * size) % CACHE_LINE;
     write_all_but(band, beyond_line ? beyond_line / size : 0);

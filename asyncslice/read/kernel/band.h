@@ -5,6 +5,9 @@
 
 #include "values.h"
 
+/* Fewer bytes are not worth a call, and more would not be written while the next are sampled. */
+enum { BAND_BYTES = 2048 };
+
 /* Values are converted either as they enter or as they leave, and the other converter only copies.
  * `padding` is one value as it stands in between. */
 typedef struct {
@@ -26,7 +29,12 @@ INLINE void band_pad(const Band *band, size_t first, size_t end) {
     if (first < end)
         fill(band_column(band, first), band->padding, end - first, band->item_size);
 }
-void band_end_row(Band *band);
+void band_write_lines(Band *band);
+INLINE void band_end_row(Band *band) {
+    band->count += band->width;
+    if (band->count * band->item_size >= BAND_BYTES)
+        band_write_lines(band);
+}
 void band_end_plane(Band *band);
 
 #endif
