@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNEL := asyncslice/read/kernel
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint lint-c sanitize fuzz aarch64 test-newest test-oldest
+.PHONY: demo test lint lint-c sanitize test-clang fuzz aarch64 test-newest test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/asyncslice demo
@@ -37,25 +37,36 @@ SANITIZERS := -O1 -g -DEXACT_SCRATCH -fsanitize=address,undefined,float-cast-ove
 	-fno-sanitize-recover=all
 WITHOUT_PYTHON := $(filter-out %/module.c,$(wildcard $(KERNEL)/*.c))
 FUZZ_SECONDS ?= 60
+CLANG ?= clang
 
 lint-c:
 	clang-format --dry-run -Werror $(KERNEL)/*.[ch] tools/*.c
 
-# A copy of the package, so that the usual kernel stays in place. Python itself leaks.
+# Runs the kernel's tests on a copy of the package, so that the usual kernel stays in place. The
+# arguments are a compiler with its flags, and variables for the tests.
+define test_kernel
+rm -rf build/$@ && mkdir -p build/$@ && cp -r asyncslice build/$@
+$(1) -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(KERNEL)/*.c -lm \
+	-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+	-o build/$@/asyncslice/read/_kernel.abi3.so
+$(2) PYTHONPATH=build/$@ EXPECTED_KERNEL_FOLDER="$(CURDIR)/build/$@" \
+	$(BIN)/python -P $(PYTEST) --capture=sys tests/kernel
+endef
+
+# Python itself leaks.
 sanitize: $(VENV)/installed
-	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r asyncslice build/sanitized
-	gcc $(C_FLAGS) $(SANITIZERS) -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(KERNEL)/*.c -lm \
-		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		-o build/sanitized/asyncslice/read/_kernel.abi3.so
-	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=build/sanitized EXPECTED_KERNEL_FOLDER="$(CURDIR)/build/sanitized" \
-		$(BIN)/python -P $(PYTEST) --capture=sys tests/kernel
+	$(call test_kernel,gcc $(C_FLAGS) $(SANITIZERS),\
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0)
+
+# Fully optimised, as pip builds it: a compiler's own faults show only then.
+test-clang: $(VENV)/installed
+	$(call test_kernel,$(CLANG) $(C_FLAGS))
 
 build/corpus: | $(VENV)/installed
 	$(BIN)/python tools/fuzz_seeds.py $@
 
 fuzz: build/corpus
-	clang $(C_FLAGS) $(SANITIZERS) -fsanitize=fuzzer $(WITHOUT_PYTHON) tools/fuzz_kernel.c \
+	$(CLANG) $(C_FLAGS) $(SANITIZERS) -fsanitize=fuzzer $(WITHOUT_PYTHON) tools/fuzz_kernel.c \
 		-o build/fuzz_kernel
 	cd build && ./fuzz_kernel -max_total_time=$(FUZZ_SECONDS) -max_len=8192 corpus
 

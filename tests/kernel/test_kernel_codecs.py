@@ -10,7 +10,7 @@ from numcodecs import Blosc, blosc
 
 from asyncslice.read import _kernel
 from asyncslice.read import blosc as our_blosc
-from asyncslice.read.plan import ChunkError, Codec, DamageError
+from asyncslice.read.plan import NEAREST, ChunkError, Codec, DamageError, Plan, plain_outputs
 from asyncslice.read.reference import delta
 
 
@@ -64,8 +64,8 @@ def test_other_frames_go_to_numcodecs(settings):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_checksums_of_every_length_are_googles(path):
-    data = np.random.default_rng(0).bytes(10_000)
-    for size in [*range(1, 40), *range(3060, 3090), 6144, 9999]:
+    data = np.random.default_rng(0).bytes(22_000)
+    for size in [*range(1, 40), *range(3060, 3090), *range(6140, 6154), 9999, 12_288, 21_999]:
         chunks = stored([data[:size]], Codec.RAW, "u1", (1, 1, 1, size))
         assert run(copying(chunks), path)[0][0].tobytes() == data[:size]
         flipped = chunks._replace(data=bytes([data[0] ^ 1]) + chunks.data[1:])
@@ -166,6 +166,46 @@ def test_a_crop_decodes_only_its_own_bands(path):
     assert problem(planned, path) == "a chunk cannot be decoded"
     planned.outputs["shape"], planned.outputs["matrix"][0, 1, 3] = (1, 20, 20), 40
     assert np.array_equal(run(planned, path)[0][0][0, 0, :20], voxels[40:60])
+
+
+def compressed(rng, voxels, compression):
+    """A stack of one slice. The small Blosc blocks end in the middle of rows."""
+    if compression == "delta":
+        frame, codec = delta.encode(voxels), Codec.DELTA
+    elif compression == "none":
+        frame, codec = voxels.tobytes(), Codec.RAW
+    else:
+        settings = {"clevel": rng.choice([0, 9, 9]), "blocksize": rng.choice([0, 1024])}
+        frame, codec = encoded(voxels, cname="lz4", **settings), Codec.BLOSC
+    return stored([frame], codec, voxels.dtype, voxels.shape)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+@pytest.mark.parametrize("compression", ["delta", "lz4", "none"])
+def test_any_part_of_a_chunk_decodes_to_that_part_of_its_voxels(compression, dtype):
+    """Channels share a band but want different columns, and two outputs may share a channel."""
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        height, width = rng.choice([3, 20, 75]), rng.choice([31, 48, 64, 97, 200])
+        voxels = rng.integers(-3, 4, (2, 1, height, width)).cumsum(axis=2).astype(dtype)
+        voxels[:, :, rng.integers(height) :] = voxels[:, :, :1]
+        if seed % 5 == 0:  # Delta keeps such bands as they are.
+            voxels = rng.integers(2**16, size=voxels.shape).astype(dtype)
+        outputs, expected = [], []
+        for target, channel in enumerate([0, 1, 1][: rng.integers(2, 4)]):
+            top, left = rng.integers((height, width))
+            part = voxels[channel, :, top : rng.integers(top, height) + 1, left:]
+            part = part[..., : rng.integers(part.shape[2]) + 1]
+            (output,) = plain_outputs(1, part.shape, voxels.dtype)
+            output["target"], output["channel"], output["flags"] = target, channel, NEAREST
+            # Off the voxels' centres, the same part is sampled from a box and not copied.
+            output["matrix"][1:, 3] = np.array([top, left]) + rng.choice([0, 0.25])
+            outputs.append(output)
+            expected.append(part)
+        stack = compressed(rng, voxels, compression)
+        planned = Plan([stack], np.array(outputs), [np.zeros(one.shape, dtype) for one in expected])
+        for path in C_PATHS:
+            assert all(map(np.array_equal, run(planned, path)[0], expected)), (seed, path)
 
 
 @pytest.mark.parametrize("path", C_PATHS)

@@ -152,7 +152,7 @@ def test_skipping_the_air_around_a_body_changes_no_value():
 
 @pytest.mark.parametrize("dtype", ["i2", "u1", "u2", "f4"])
 def test_skipping_the_corners_around_a_body_changes_no_value(dtype):
-    """Single voxels at the very start of a strip are the closest that a cut corner comes."""
+    """Single voxels in the outermost rows of a group are the closest that a cut corner comes."""
     for seed in range(40):
         rng, side, shape = np.random.default_rng(seed), 112, (1, 260, 260)
         voxels = np.zeros((2, side + 8, side + 16), dtype)
@@ -173,6 +173,55 @@ def test_skipping_the_corners_around_a_body_changes_no_value(dtype):
         for path in C_PATHS:
             (got,), _ = run(planned, path, bypass_cache=seed % 3 == 0)
             assert np.array_equal(bits(got), bits(expected)), (seed, path)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "u1", "u2", "i8"])
+def test_a_lone_voxel_is_found_in_every_column(dtype):
+    """Magnified and turned, so that samples come close to its edges from all sides."""
+    angles = np.random.default_rng(0).uniform(0, 7, 45)
+    for column, angle in enumerate(angles):
+        voxels = np.zeros((1, 1, 19, len(angles)), dtype)
+        voxels[0, 0, column % 19, column] = 256 if column % 2 and dtype != "u1" else 1
+        outputs = windowed((1, 260, 260), low=0)
+        outputs["flags"] |= plan.NEAREST * (dtype != "i2")
+        turn = 0.2 * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        outputs["matrix"][0, 1:, 1:] = np.column_stack([turn, (9, 22) - turn @ (130, 130)])
+        planned = Plan([Chunks.of_array(voxels)], outputs, [np.ones((1, 260, 260), "f4")])
+        *others, expected = (run(planned, path)[0][0] for path in PATHS)
+        assert expected.any()
+        assert all(np.array_equal(bits(got), bits(expected)) for got in others), column
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_edge_of_a_small_stack_is_exact_far_into_an_output(axis):
+    """Coordinates of labels are rounded to float32, and coarsely so this far from the stack."""
+    stack, shape = Chunks.of_array(np.ones((1, 1, 4, 4), "u1")), [1, 1, 1]
+    shape[axis] = 40_010
+    for step in np.random.default_rng(0).uniform(0.9, 1.1, 20):
+        outputs = plain_outputs(1, shape, np.dtype("u1"))
+        outputs["flags"], outputs["matrix"][0, axis, axis] = plan.NEAREST, step
+        outputs["matrix"][0, axis, 3] = -0.4999 - 40_000 * step
+        planned = Plan([stack], outputs, [np.zeros(shape, "u1")])
+        *others, expected = (run(planned, path)[0][0] for path in PATHS)
+        assert expected.argmax() == 40_000
+        assert all(np.array_equal(got, expected) for got in others), step
+
+
+@pytest.mark.parametrize("pad", [0, 1, 0.3, -2, np.nan])
+@pytest.mark.parametrize("width", [5, 100, 512, 700])
+def test_padding_and_rows_reach_a_batch_at_any_alignment(width, pad):
+    """Some paddings are also what the window makes of a voxel, and others are not."""
+    rng, shape = np.random.default_rng(width), (2, 6000 // width, width)
+    stack = Chunks.of_array(rng.integers(700, 1400, (1, 2, 30, 30), "i2"))
+    for start in (0, 3, 13):
+        outputs = windowed(shape)
+        outputs["start"], outputs["intercept"], outputs["pad"] = start, -1024, pad
+        outputs["matrix"][0, 1:, 1:] = (40 / shape[1], 2 / width, -6), (0.001, 40 / width, -5)
+        planned = Plan([stack], outputs, [np.full(np.prod(shape) + 30, 7, "f4")])
+        (expected,), _ = run(planned, "reference")
+        for path in C_PATHS:
+            (got,), _ = run(planned, path, bypass_cache=True)
+            assert np.array_equal(bits(got), bits(expected)), (start, path)
 
 
 @pytest.mark.parametrize("start", range(16))

@@ -103,22 +103,28 @@ static void gather_row(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdif
         gather(out, in, stride, count, 8);
 }
 
-static void array_rows(const Chunk *chunk, int64_t channel, Region region, Room room) {
+static void array_rows(const Chunk *chunk, Region region, Room room) {
     const ptrdiff_t *strides = chunk->stack->strides;
-    const uint8_t *in = chunk->stack->data + channel * strides[0] + chunk->position * strides[1] +
-                        (ptrdiff_t)region.row * strides[2] + (ptrdiff_t)region.column * strides[3];
+    const uint8_t *in = chunk->stack->data + chunk->channel * strides[0] +
+                        chunk->position * strides[1] + (ptrdiff_t)region.row * strides[2] +
+                        (ptrdiff_t)region.column * strides[3];
     for (ptrdiff_t row = 0; row < (ptrdiff_t)region.rows; row++)
         gather_row(room.data + row * room.stride, in + row * strides[2], strides[3], region.columns,
                    chunk->item_size);
 }
 
-Status chunk_rows(Chunk *chunk, int64_t channel, Region region, Room *room) {
+void chunk_begin_channel(Chunk *chunk, int64_t channel) {
+    chunk->channel = channel;
+    delta_forget_rows(&chunk->delta);
+}
+
+Status chunk_rows(Chunk *chunk, Region region, Room *room) {
     const int32_t *shape = chunk->stack->header.shape;
     if (chunk->codec == VOXELS) {
-        array_rows(chunk, channel, region, *room);
+        array_rows(chunk, region, *room);
         return OK;
     }
-    region.row += channel * shape[ROW];
+    region.row += chunk->channel * shape[ROW];
     if (chunk->codec == DELTA)
         return delta_rows(&chunk->delta, region, *room);
     if (chunk->codec == BLOSC)

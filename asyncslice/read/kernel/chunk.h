@@ -6,7 +6,7 @@
 
 typedef struct {
     const Stack *stack;
-    int64_t position;
+    int64_t position, channel;
     size_t item_size, row_size, bytes_read;
     Codec codec;
     uint8_t *bytes;
@@ -18,8 +18,10 @@ typedef struct {
  * asked for. It must be closed even if this fails. */
 Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t position,
                   int64_t needed);
-/* Fills `room` with a region of one channel, or points it at the region until the next call. */
-Status chunk_rows(Chunk *chunk, int64_t channel, Region region, Room *room);
+void chunk_begin_channel(Chunk *chunk, int64_t channel);
+/* Fills `room` with a region of that channel, or points it at the region until the next call. All
+ * of a channel's regions must have the same columns and be given the same room, unchanged. */
+Status chunk_rows(Chunk *chunk, Region region, Room *room);
 void chunk_close(Chunk *chunk);
 
 #endif

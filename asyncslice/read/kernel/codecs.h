@@ -63,7 +63,9 @@ Status delta_encode(const uint8_t *voxels, size_t item_size, size_t width, size_
                     uint8_t *out, size_t *size);
 Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
                   size_t width, size_t rows);
-/* `room` needs SLACK, and its last row must be left as it is until the next call. */
+/* `room` needs SLACK. The next call builds on its last row, and so must be for the same columns,
+ * unless `delta_forget_rows` comes between. */
 Status delta_rows(Delta *delta, Region region, Room room);
+void delta_forget_rows(Delta *delta);
 
 #endif

@@ -46,6 +46,8 @@ size_t delta_bound(size_t item_size, size_t width, size_t rows) {
 
 /* Decoding. `above` and `out` may be the same row. */
 
+_Static_assert(STRIP == 2 * RUN, "A byte of codes must stand for one strip.");
+
 typedef uint8_t Strip __attribute__((vector_size(STRIP), aligned(1)));
 typedef void (*AddRun)(const uint8_t *in, size_t code, const uint8_t *above, uint8_t *out,
                        size_t item_size);
@@ -180,10 +182,10 @@ static Status next_row(Delta *delta, uint8_t *out) {
     return fits ? OK : MALFORMED;
 }
 
+void delta_forget_rows(Delta *delta) { delta->row = SIZE_MAX; }
+
 Status delta_rows(Delta *delta, Region region, Room room) {
     uint8_t *out = room.data;
-    if (region.column != delta->column || region.columns != delta->columns)
-        delta->row = SIZE_MAX;
     delta->column = region.column;
     delta->columns = region.columns;
     for (size_t row = region.row; row < region.row + region.rows; row++, out += room.stride) {

@@ -65,22 +65,22 @@ static Region wanted_region(const Sweep *sweep, int64_t channel, int64_t width, 
     return (Region){top, bottom - top, left, least(round_up(right, STRIP), width) - left};
 }
 
-static Status share_region(Sweep *sweep, Chunk *chunk, int64_t channel, Region region, Room room) {
-    TRY(chunk_rows(chunk, channel, region, &room));
+static Status share_region(Sweep *sweep, Chunk *chunk, Region region, Room room) {
+    TRY(chunk_rows(chunk, region, &room));
     for (size_t at = sweep->finished; at < sweep->begun; at++)
-        if (sweep->drafts[at]->output->channel == channel)
+        if (sweep->drafts[at]->output->channel == chunk->channel)
             draft_take(sweep->drafts[at], sweep->plan, chunk->position, region, room);
     return OK;
 }
 
-static Status share_in_parts(Sweep *sweep, Chunk *chunk, int64_t channel, Region region) {
+static Status share_in_parts(Sweep *sweep, Chunk *chunk, Region region) {
     size_t stride = region.columns * chunk->item_size, end = region.row + region.rows;
     size_t at_once = greatest(BYTES_AT_ONCE / stride, 1);
     Room room = {scratch_take(at_once * stride), stride};
     Status status = room.data ? OK : NO_MEMORY;
     for (; status == OK && region.row < end; region.row += at_once) {
         region.rows = least(at_once, end - region.row);
-        status = share_region(sweep, chunk, channel, region, room);
+        status = share_region(sweep, chunk, region, room);
     }
     scratch_give(room.data);
     return status;
@@ -90,12 +90,13 @@ static Status share_in_parts(Sweep *sweep, Chunk *chunk, int64_t channel, Region
 static Status share_rows(Sweep *sweep, Chunk *chunk) {
     const StackHeader *stack = &chunk->stack->header;
     for (int64_t channel = -1; (channel = next_channel(sweep, channel)) < MAX_SIDE;) {
+        chunk_begin_channel(chunk, channel);
         Draft *sole = NULL;
         Region region = wanted_region(sweep, channel, stack->shape[COLUMN], &sole);
         if (sole && sole->box.data && sole->box.type == (Type)stack->type)
-            TRY(share_region(sweep, chunk, channel, region, box_room(sole, chunk->position)));
+            TRY(share_region(sweep, chunk, region, box_room(sole, chunk->position)));
         else
-            TRY(share_in_parts(sweep, chunk, channel, region));
+            TRY(share_in_parts(sweep, chunk, region));
     }
     return OK;
 }

@@ -1,5 +1,6 @@
 /* Most of a label map is background, and much of a CT is air that lies below its window. Where
- * that is delivered just as padding is, the blank margins of a box need no sampling. */
+ * that is delivered just as padding is, the blank margins and corners of a box need no
+ * sampling. */
 #include "resample.h"
 
 /* So many rows are searched together, for fewer branches. */
@@ -91,7 +92,7 @@ INLINE void enclose_rows(Bounds *body, const Box *box, const int64_t count[3], i
                 (int64_t[]){slice + 1, bottom, last_mark(rows, size, blank) / item_size + 1});
 }
 
-/* The bounds of what is not blank, in voxels of the box. */
+/* The bounds of what is not blank, in voxels of the box. If all is, they are reversed. */
 static Bounds find_body(const Box *box, const int64_t count[3], Blank blank) {
     Bounds body;
     for (int way = 0; way < DIRECTIONS; way++) {

@@ -1,0 +1,98 @@
+#include "points.h"
+
+/* One axis of a line, from some point on. */
+typedef struct {
+    const uint32_t *terms;
+    uint32_t base;
+    int32_t last;
+} Track;
+
+INLINE Track track(const Line *line, Axis axis, size_t first) {
+    return (Track){line->terms[axis] + first, line->base[axis], line->last[axis]};
+}
+
+/* Spelt out as vectors, since Clang would take most of these points one by one. */
+typedef uint32_t Unsigneds __attribute__((vector_size(32), aligned(4)));
+typedef int32_t Integers __attribute__((vector_size(32), aligned(4)));
+typedef float Floats __attribute__((vector_size(32), aligned(4)));
+
+INLINE void find_coordinates(Integers *out, Track track, size_t at, bool clamps) {
+    Integers values = (Integers)(*(const Unsigneds *)(track.terms + at) + track.base);
+    if (clamps) {
+        Integers excess = (values & ~(values >> 31)) - track.last;
+        values = (excess & excess >> 31) + track.last;
+    }
+    *out = values;
+}
+
+INLINE void store_fractions(float *out, const Integers *coordinates, int32_t bits, float unit) {
+    *(Floats *)out = __builtin_convertvector(*coordinates & ((1 << bits) - 1), Floats) * unit;
+}
+
+/* The points of a straight line lie between its ends, so mostly none needs clamping. */
+INLINE bool ends_in_box(const Line *line, size_t first, size_t count, bool planar) {
+    bool inside = line->straight;
+    for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++) {
+        Track along = track(line, axis, first);
+        inside &= (along.terms[0] + along.base <= (uint32_t)along.last) &
+                  (along.terms[count - 1] + along.base <= (uint32_t)along.last);
+    }
+    return inside;
+}
+
+INLINE void find_each(Points *restrict points, const Box *box, const Line *line, size_t first,
+                      size_t from, size_t end, bool planar, bool with_fractions, bool clamps) {
+    Track z = track(line, SLICE, first), y = track(line, ROW, first),
+          x = track(line, COLUMN, first);
+    int32_t bits = line->fraction_bits;
+    int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
+    float unit = line->unit;
+    for (size_t at = from; at < end; at += 8) {
+        Integers slices, rows, columns;
+        find_coordinates(&rows, y, at, clamps);
+        find_coordinates(&columns, x, at, clamps);
+        Integers places = (rows >> bits) * row_stride + (columns >> bits);
+        if (planar) {
+            places += (int32_t)(z.base >> bits) * slice_stride;
+        } else {
+            find_coordinates(&slices, z, at, clamps);
+            places += (slices >> bits) * slice_stride;
+        }
+        *(Integers *)(points->places + at) = places;
+        if (!with_fractions)
+            continue;
+        if (!planar)
+            store_fractions(points->fractions[SLICE] + at, &slices, bits, unit);
+        store_fractions(points->fractions[ROW] + at, &rows, bits, unit);
+        store_fractions(points->fractions[COLUMN] + at, &columns, bits, unit);
+    }
+}
+
+/* The last vector may go beyond the line's end. */
+INLINE void find_all(Points *points, const Box *box, const Line *line, size_t first, size_t count,
+                     bool planar, bool with_fractions) {
+    size_t inside = ends_in_box(line, first, count, planar) ? count - count % 8 : 0;
+    find_each(points, box, line, first, 0, inside, planar, with_fractions, false);
+    find_each(points, box, line, first, inside, count, planar, with_fractions, true);
+}
+
+INLINE void find_line_loop(Points *points, const Box *box, const Line *line, size_t first,
+                           size_t count, bool with_fractions) {
+    if (line->planar && with_fractions)
+        find_all(points, box, line, first, count, true, true);
+    else if (line->planar)
+        find_all(points, box, line, first, count, true, false);
+    else if (with_fractions)
+        find_all(points, box, line, first, count, false, true);
+    else
+        find_all(points, box, line, first, count, false, false);
+}
+VECTORISED(find_line,
+           (Points * points, const Box *box, const Line *line, size_t first, size_t count,
+            bool with_fractions),
+           (points, box, line, first, count, with_fractions));
+
+void find_points(Points *points, const Box *box, const Line *line, size_t first, size_t count,
+                 bool with_fractions) {
+    find_line(points, box, line, first, count, with_fractions);
+}
