@@ -1,7 +1,7 @@
 /* Walks an output row by row: pads what lies outside the stack, and samples the rest. */
 #include "resample.h"
 
-#include "band.h"
+#include "row_buffer.h"
 
 typedef struct {
     const Output *output;
@@ -12,10 +12,9 @@ typedef struct {
     Terms terms;
     /* What a coordinate in the stack exceeds one in the box by. */
     int64_t origin[3];
-    /* It has the columns' terms cut to 32 bits: a sum that lies within the stack is right even so.
-     */
+    /* Its terms are cut to 32 bits: a sum that lies within the stack is right even so. */
     Line line;
-    Band band;
+    RowBuffer buffer;
     Span *spans;
     /* For an elastic row: its columns' displaced terms, and which of them lie out of bounds. */
     Elastic *elastic;
@@ -41,10 +40,10 @@ INLINE void aim_line(Walk *walk, int64_t row) {
 
 INLINE void sample_columns(Walk *walk, int64_t first, int64_t end) {
     _Alignas(64) uint8_t room[8 * LINE_BLOCK];
-    const Converter *converter = &walk->band.entering;
+    const Converter *converter = &walk->buffer.entering;
     for (int64_t column = first, count; column < end; column += count) {
         count = least(end - column, LINE_BLOCK);
-        uint8_t *out = band_column(&walk->band, column);
+        uint8_t *out = buffer_column(&walk->buffer, column);
         uint8_t *values = only_copies(converter) ? out : room;
         if (walk->output->flags & NEAREST)
             sample_nearest(walk->box, &walk->line, column, count, values);
@@ -60,10 +59,10 @@ static void write_straight_plane(Walk *walk, int32_t plane) {
     for (int64_t row = 0; row < walk->output->shape[ROW]; row++) {
         Span span = walk->spans[row];
         aim_line(walk, row);
-        band_pad(&walk->band, 0, span.first);
+        buffer_pad(&walk->buffer, 0, span.first);
         sample_columns(walk, span.first, span.end);
-        band_pad(&walk->band, span.end, walk->width);
-        band_end_row(&walk->band);
+        buffer_pad(&walk->buffer, span.end, walk->width);
+        buffer_end_row(&walk->buffer);
     }
 }
 
@@ -95,17 +94,17 @@ static void write_elastic_row(Walk *walk, int64_t row) {
     for (int64_t column = 0, end; column < walk->width; column = end) {
         int64_t first = next_mark(walk, column, 0);
         end = next_mark(walk, first, 1);
-        band_pad(&walk->band, column, first);
+        buffer_pad(&walk->buffer, column, first);
         sample_columns(walk, first, end);
     }
-    band_end_row(&walk->band);
+    buffer_end_row(&walk->buffer);
 }
 
 static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas) {
     for (Axis axis = 0; axis < 3; axis++)
         walk->terms.plane[axis] =
             coordinate_term(walk->output, walk->line.fraction_bits, axis, SLICE, plane);
-    band_begin_plane(&walk->band, canvas->data + plane * canvas->plane_stride);
+    buffer_begin_plane(&walk->buffer, canvas->data + plane * canvas->plane_stride);
     if (walk->elastic) {
         elastic_plane(walk->elastic, plane);
         for (int64_t row = 0; row < walk->output->shape[ROW]; row++)
@@ -113,7 +112,7 @@ static void write_plane(Walk *walk, int64_t plane, const Canvas *canvas) {
     } else {
         write_straight_plane(walk, plane);
     }
-    band_end_plane(&walk->band);
+    buffer_end_plane(&walk->buffer);
 }
 
 INLINE void list_terms_loop(int64_t *restrict terms, const Output *output, int bits, Axis axis,
@@ -177,13 +176,13 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
         TRY(elastic_open(&elastic, plan, output));
     void *memory =
         scratch_take((walk.width + 1) * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
-    Status status = memory ? band_open(&walk.band, converter, walk.width) : NO_MEMORY;
+    Status status = memory ? buffer_open(&walk.buffer, converter, walk.width) : NO_MEMORY;
     if (status == OK) {
         fill_terms(&walk, memory);
         for (int64_t plane = 0; plane < output->shape[SLICE]; plane++)
             write_plane(&walk, plane, canvas);
     }
-    band_close(&walk.band);
+    buffer_close(&walk.buffer);
     scratch_give(memory);
     elastic_close(&elastic);
     return status;

@@ -48,8 +48,8 @@ INLINE void estimate_spans_loop(Span *restrict spans, const Passage *restrict pa
 VECTORISED(estimate_spans, (Span * spans, const Passage *passages, int32_t height, int32_t width),
            (spans, passages, height, width));
 
-/* A row on one axis: its columns' terms, and its start and the upper bound from the lower bound on.
- * Below that bound a coordinate wraps around, so one comparison tests both. */
+/* A row on one axis. `start` and `range` count from the lower bound, below which a coordinate wraps
+ * around, so that one comparison tests both bounds. */
 typedef struct {
     const int64_t *terms;
     uint64_t start, range;

@@ -1,0 +1,49 @@
+#include "row_buffer.h"
+
+/* A sampled value that is delivered as padding: the one meant by it, or one below the window. */
+static bool find_padding(const Converter *converter, uint64_t *padding) {
+    const Output *output = converter->output;
+    double scaled = output->pad * output->range + output->offset;
+    double candidates[] = {(scaled - output->intercept) / output->slope, INT16_MIN};
+    for (size_t at = 0; at < 2; at++) {
+        cast(padding, converter->from, candidates + at, F64, 1);
+        if (is_like_padding(converter, padding))
+            return true;
+    }
+    return false;
+}
+
+/* Normalising to float32 takes no longer than writing to memory, so it is done meanwhile, padding
+ * and all. Any other conversion is spared the padding. */
+Status buffer_open(RowBuffer *buffer, const Converter *converter, size_t width) {
+    *buffer = (RowBuffer){.entering = *converter, .leaving = *converter, .width = width};
+    if (only_normalizes(converter) && find_padding(converter, &buffer->padding)) {
+        converter_for_cast(&buffer->entering, converter->from, converter->from, false);
+    } else {
+        buffer->padding = converter->padding;
+        buffer->entering.bypass_cache = false;
+        converter_for_cast(&buffer->leaving, converter->to, converter->to, converter->bypass_cache);
+    }
+    buffer->item_size = type_size(buffer->leaving.from);
+    buffer->data = scratch_take(BUFFER_BYTES + width * buffer->item_size);
+    return buffer->data ? OK : NO_MEMORY;
+}
+
+void buffer_close(RowBuffer *buffer) { scratch_give(buffer->data); }
+
+static void write_all_but(RowBuffer *buffer, size_t kept) {
+    size_t count = buffer->count - kept;
+    convert(&buffer->leaving, buffer->out, buffer->data, count, false);
+    buffer->out += count * type_size(buffer->leaving.to);
+    buffer->count = kept;
+    if (kept)
+        memmove(buffer->data, buffer->data + count * buffer->item_size, kept * buffer->item_size);
+}
+
+void buffer_write_lines(RowBuffer *buffer) {
+    size_t size = type_size(buffer->leaving.to);
+    size_t beyond_line = ((uintptr_t)buffer->out + buffer->count * size) % CACHE_LINE;
+    write_all_but(buffer, beyond_line ? beyond_line / size : 0);
+}
+
+void buffer_end_plane(RowBuffer *buffer) { write_all_but(buffer, 0); }
