@@ -57,13 +57,13 @@ static void add_to_digest(const Output *output, const Target *target, Status sta
     for (size_t at = 0; status == OK && at < target->size; at += size) {
         double value;
         cast(&value, F64, target->data + at, output->type, 1);
-        digest = digest * 31 + (isnan(value) ? 0 : crc32c(target->data + at, size));
+        digest = digest * 31 + (isnan(value) ? 0 : crc32c_extend(0, target->data + at, size));
     }
 }
 
 static void read_chunk(const Choices *choices, const uint8_t *frame, size_t size) {
     uint8_t *chunk = malloc(size + 4);
-    uint32_t checksum = crc32c(frame, size);
+    uint32_t checksum = crc32c_extend(0, frame, size);
     memcpy(chunk, frame, size);
     memcpy(chunk + size, &checksum, 4);
     ChunkEntry entry = {0, size + 4, checksum}, entries[] = {entry, entry, entry};
@@ -130,7 +130,7 @@ static void round_trip(const Choices *choices, const uint8_t *voxels, size_t siz
         delta_rows(&delta, (Region){0, rows, 0, width}, (Room){out, width * item_size}) ||
         memcmp(out, voxels, rows * width * item_size))
         abort();
-    digest = digest * 31 + crc32c(frame, frame_size);
+    digest = digest * 31 + crc32c_extend(0, frame, frame_size);
     free(frame);
     free(out);
 }

@@ -8,6 +8,7 @@ from typing import Any
 from asyncslice.errors import AsyncSliceWarning, UsageError
 from asyncslice.grid import Array
 from asyncslice.read import blosc
+from asyncslice.read.delta_footer import with_footer
 from asyncslice.read.plan import ChunkError, DamageError, Plan, Status
 
 VARIABLE = "ASYNCSLICE_KERNEL"
@@ -80,5 +81,5 @@ def encode_delta(pixels: Array) -> bytes:
     if module is None:
         from asyncslice.read.reference import delta
 
-        return delta.encode(pixels)
-    return bytes(module.encode_delta(pixels, pixels.itemsize, pixels.shape[-1]))
+        return with_footer(delta.encode(pixels))
+    return with_footer(bytes(module.encode_delta(pixels, pixels.itemsize, pixels.shape[-1])))

@@ -20,7 +20,7 @@ from conversion_support import (
     slices,
 )
 
-from asyncslice import ConversionError, SliceDataset, convert
+from asyncslice import AsyncSliceLoader, ConversionError, SliceDataset, convert
 
 PLANES = ["axial", "coronal", "sagittal", "native"]
 MIRRORED = np.array([[0, -1, 0, 0], [0, 0, 1, 0], [-1, 0, 0, 0], [0, 0, 0, 1]])
@@ -87,6 +87,23 @@ def test_floats_are_stored_as_integers_only_if_no_bit_is_lost(tmp_path, dtype, v
         )
         assert first == second
     assert command("verify", delta, "--sources").status == 0
+
+
+def test_crops_of_large_slices_read_less_and_verify_still_reads_all(tmp_path, store):
+    voxels = np.random.default_rng(0).integers(-999, 999, (160, 320, 4), "i2")
+    path = save(tmp_path / "a.nii", voxels, np.eye(4))
+    convert(path, store, compression="delta")
+    np.testing.assert_array_equal(zarr.open_array(store / "a/image/0", mode="r")[:], voxels.T)
+    shard = store / "a/image/0/c/0/0/0"
+    with AsyncSliceLoader(SliceDataset(store, size=(64, 64)), 4, num_workers=0) as loader:
+        (batch,) = loader
+        assert loader.stats["bytes_read"] < shard.stat().st_size / 2
+    np.testing.assert_array_equal(batch["image"][:, 0], voxels.T[:, 128:192, 48:112])
+
+    damaged = bytearray(shard.read_bytes())
+    damaged[1000] ^= 1  # In the first band, far above the crop.
+    shard.write_bytes(damaged)
+    assert command("verify", store).status == 1
 
 
 def test_a_rerun_keeps_repairs_and_extends_it(tmp_path, store):

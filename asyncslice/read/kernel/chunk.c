@@ -1,48 +1,5 @@
 #include "chunk.h"
 
-#include <errno.h>
-#include <unistd.h>
-
-enum { CHECKSUM_SIZE = 4 };
-
-static Status read_file(int descriptor, uint8_t *out, size_t size, uint64_t offset) {
-    while (size) {
-        ssize_t count = pread(descriptor, out, size, offset);
-        if (count < 0 && errno == EINTR)
-            continue;
-        if (count <= 0)
-            return count ? READ_FAILED : WRONG_SIZE;
-        out += count;
-        offset += count;
-        size -= count;
-    }
-    return OK;
-}
-
-static Status read_chunk(Chunk *chunk, const ChunkEntry *entry, size_t decoded_size) {
-    const Stack *stack = chunk->stack;
-    /* No codec doubles its input, so a greater size is refused before memory is taken for it. */
-    if (entry->size < CHECKSUM_SIZE || entry->size > 2 * decoded_size + 4096 ||
-        entry->offset > INT64_MAX / 2)
-        return WRONG_SIZE;
-    size_t slack = chunk->codec == DELTA ? delta_slack(stack->header.shape[COLUMN]) : 0;
-    if (!(chunk->bytes = scratch_take(entry->size + slack)))
-        return NO_MEMORY;
-    if (stack->descriptor >= 0)
-        return read_file(stack->descriptor, chunk->bytes, entry->size, entry->offset);
-    if (entry->offset + entry->size > stack->size)
-        return WRONG_SIZE;
-    memcpy(chunk->bytes, stack->data + entry->offset, entry->size);
-    return OK;
-}
-
-static Status check_chunk(const uint8_t *bytes, size_t size, uint64_t expected) {
-    uint32_t computed = crc32c(bytes, size);
-    if (computed != load_u32(bytes + size))
-        return WRONG_CHECKSUM;
-    return computed == expected ? OK : WRONG_CHUNK;
-}
-
 /* From here on the chunk is as if it had been stored without compression. */
 static Status decompress_elsewhere(Chunk *chunk, const Plan *plan, size_t size,
                                    size_t decoded_size) {
@@ -57,7 +14,7 @@ static Status decompress_elsewhere(Chunk *chunk, const Plan *plan, size_t size,
 }
 
 Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t position,
-                  int64_t needed) {
+                  int64_t first_row, int64_t end_row) {
     const StackHeader *header = &stack->header;
     size_t width = header->shape[COLUMN], rows = (size_t)header->channels * header->shape[ROW];
     *chunk = (Chunk){.stack = stack, .position = position, .codec = header->codec};
@@ -69,9 +26,7 @@ Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t po
     ChunkEntry entry;
     memcpy(&entry, stack->chunks + position * sizeof entry, sizeof entry);
     size_t size = entry.size - CHECKSUM_SIZE, decoded_size = rows * chunk->row_size;
-    TRY(read_chunk(chunk, &entry, decoded_size));
-    chunk->bytes_read = entry.size;
-    TRY(check_chunk(chunk->bytes, size, entry.checksum));
+    TRY(chunk_fetch(chunk, &entry, rows, first_row, end_row));
     if (chunk->codec == RAW)
         return size == decoded_size ? OK : WRONG_SIZE;
     if (chunk->codec == DELTA)
@@ -80,7 +35,7 @@ Status chunk_open(Chunk *chunk, const Plan *plan, const Stack *stack, int64_t po
         return WRONG_SIZE;
     if (!blosc_is_known(chunk->bytes, chunk->item_size))
         return decompress_elsewhere(chunk, plan, size, decoded_size);
-    return blosc_open(&chunk->blosc, chunk->bytes, chunk->item_size, needed * width);
+    return blosc_open(&chunk->blosc, chunk->bytes, chunk->item_size, end_row * width);
 }
 
 INLINE void gather(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,

@@ -19,7 +19,8 @@ typedef struct {
 } Room;
 
 void crc32c_prepare(void);
-uint32_t crc32c(const uint8_t *data, size_t size);
+/* The checksum of some bytes that have the checksum `before`, and then these. */
+uint32_t crc32c_extend(uint32_t before, const uint8_t *data, size_t size);
 
 /* Decodes an LZ4 block of `out_size` bytes, but may stop once the first `needed` are there.
  * Both buffers need SLACK. */
@@ -45,7 +46,9 @@ Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t item_size, size_t n
 Status blosc_rows(Blosc *blosc, Region region, size_t width, Room *room);
 void blosc_close(Blosc *blosc);
 
-enum { DELTA_BAND = 32 };
+enum { DELTA_HEADER = 12, DELTA_BAND = 32 };
+
+INLINE size_t delta_bands(size_t rows) { return (rows + DELTA_BAND - 1) / DELTA_BAND; }
 
 typedef struct {
     const uint8_t *frame, *next, *band_end, *above;

@@ -1,7 +1,7 @@
 /* The delta codec. docs/store-format.md specifies the bytes. */
 #include "codecs.h"
 
-enum { HEADER = 12, VERSION = 1, RUN = 16, REPEATED_ROW = 0, PACKED_ROW = 1 };
+enum { VERSION = 1, RUN = 16, REPEATED_ROW = 0, PACKED_ROW = 1 };
 
 /* Bits per value by code, and the code that holds a number of bits. */
 static const size_t WIDTHS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 16, 16, 16};
@@ -36,12 +36,11 @@ void delta_prepare(void) {
 
 INLINE size_t run_count(size_t width) { return (width + RUN - 1) / RUN; }
 INLINE size_t code_bytes(size_t width) { return (run_count(width) + 1) / 2; }
-INLINE size_t band_count(size_t rows) { return (rows + DELTA_BAND - 1) / DELTA_BAND; }
 
 size_t delta_slack(size_t width) { return 1 + code_bytes(width) * (1 + 2 * STRIP) + SLACK; }
 
 size_t delta_bound(size_t item_size, size_t width, size_t rows) {
-    return HEADER + 4 * band_count(rows) + item_size * width * rows + delta_slack(width);
+    return DELTA_HEADER + 4 * delta_bands(rows) + item_size * width * rows + delta_slack(width);
 }
 
 /* Decoding. `above` and `out` may be the same row. */
@@ -135,7 +134,7 @@ Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t 
                      .width = width,
                      .rows = rows,
                      .row = SIZE_MAX};
-    if (frame_size < HEADER + 4 * band_count(rows) || frame[1] != item_size ||
+    if (frame_size < DELTA_HEADER + 4 * delta_bands(rows) || frame[1] != item_size ||
         load_u32(frame + 4) != width || load_u32(frame + 8) != rows)
         return WRONG_SIZE;
     bool known = frame[0] == VERSION && item_size <= 2 && load_u16(frame + 2) == DELTA_BAND;
@@ -148,10 +147,12 @@ static size_t band_size(const Delta *delta, size_t band) {
 
 /* Leaves `above` NULL if the band is stored as it is, and else points it at zeros in `room`. */
 static Status enter_band(Delta *delta, size_t band, uint8_t *room) {
-    const uint8_t *ends = delta->frame + HEADER;
-    size_t start = band ? load_u32(ends + 4 * (band - 1)) : HEADER + 4 * band_count(delta->rows);
+    const uint8_t *ends = delta->frame + DELTA_HEADER;
+    size_t start =
+        band ? load_u32(ends + 4 * (band - 1)) : DELTA_HEADER + 4 * delta_bands(delta->rows);
     size_t end = load_u32(ends + 4 * band);
-    if (start < HEADER + 4 * band_count(delta->rows) || start >= end || end > delta->frame_size)
+    if (start < DELTA_HEADER + 4 * delta_bands(delta->rows) || start >= end ||
+        end > delta->frame_size)
         return MALFORMED;
     delta->next = delta->frame + start;
     delta->band_end = delta->frame + end;
@@ -302,13 +303,13 @@ Status delta_encode(const uint8_t *voxels, size_t item_size, size_t width, size_
         return NO_MEMORY;
     memset(scratch, 0, scratch_size);
     uint32_t header[] = {VERSION | item_size << 8 | DELTA_BAND << 16, width, rows};
-    memcpy(out, header, HEADER);
-    uint32_t end = HEADER + 4 * band_count(rows);
-    for (size_t band = 0; band < band_count(rows); band++) {
+    memcpy(out, header, DELTA_HEADER);
+    uint32_t end = DELTA_HEADER + 4 * delta_bands(rows);
+    for (size_t band = 0; band < delta_bands(rows); band++) {
         size_t first = band * DELTA_BAND, count = least(DELTA_BAND, rows - first);
         const uint8_t *from = voxels + first * width * item_size;
         end = encode_band(from, item_size, width, count, scratch, out + end) - out;
-        memcpy(out + HEADER + 4 * band, &end, sizeof end);
+        memcpy(out + DELTA_HEADER + 4 * band, &end, sizeof end);
     }
     scratch_give(scratch);
     *size = end;

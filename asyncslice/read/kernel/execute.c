@@ -102,15 +102,16 @@ static Status share_rows(Sweep *sweep, Chunk *chunk) {
 }
 
 static Status read_slice(Sweep *sweep, const Stack *stack, int64_t position) {
-    int64_t needed = 0;
+    int64_t first_row = INT64_MAX, end_row = 0;
     for (size_t at = sweep->finished; at < sweep->begun; at++) {
         const Draft *draft = sweep->drafts[at];
         int64_t above = (int64_t)draft->output->channel * stack->header.shape[ROW];
-        needed = greatest(needed, above + end_of(draft, ROW));
+        first_row = least(first_row, above + draft->footprint.first[ROW]);
+        end_row = greatest(end_row, above + end_of(draft, ROW));
     }
     note_progress(sweep, sweep->drafts[sweep->finished]);
     Chunk chunk;
-    Status status = chunk_open(&chunk, sweep->plan, stack, position, needed);
+    Status status = chunk_open(&chunk, sweep->plan, stack, position, first_row, end_row);
     sweep->outcome.error_number = errno;
     sweep->outcome.position = position;
     sweep->outcome.bytes_read += chunk.bytes_read;
