@@ -74,6 +74,19 @@ def test_a_crop_reads_the_footer_and_its_own_bands(path, on_disk):
             assert crop(chunks, path, channel, top, last + 1) == ("right", size)
 
 
+def test_turned_crops_of_either_channel_equal_the_reference(on_disk):
+    rng, shape = np.random.default_rng(0), (1, 24, 40)
+    with on_disk(stack_of(FRAME)) as chunks:
+        for count in rng.integers(1, 3, 100):
+            outputs = plain_outputs(1, shape, np.dtype("f4")).repeat(count)
+            outputs["target"], outputs["channel"] = range(count), rng.integers(2, size=count)
+            outputs["matrix"][:, 1:, 1:3] = np.linalg.qr(rng.normal(size=(count, 2, 2)))[0]
+            outputs["matrix"][:, 1:, 3] = rng.uniform(0, 130, (count, 2))
+            planned = Plan([chunks], outputs, [np.zeros(shape, "f4")] * count)
+            *others, expected = (run(planned, path)[0] for path in PATHS)
+            assert all(np.array_equal(got, expected) for got in others), outputs
+
+
 @pytest.mark.parametrize("path", C_PATHS)
 @pytest.mark.parametrize(("top", "start"), [(0, 0), (32, ENDS[0])])
 def test_damage_is_found_in_every_byte_that_is_read(top, start, path, on_disk):

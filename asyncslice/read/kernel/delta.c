@@ -71,8 +71,7 @@ INLINE size_t strips_size(const uint8_t *codes, const uint8_t *end) {
     return size;
 }
 
-/* Gives the row's end. After an odd number of runs, half of the last code byte counts for nothing.
- */
+/* Gives the row's end. After an odd number of runs, the last code counts for nothing. */
 INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size, AddRun add_run) {
     const uint8_t *codes = delta->next + delta->column / STRIP, *above = delta->above;
     const uint8_t *last = codes + code_bytes(delta->columns);

@@ -10,8 +10,7 @@ typedef struct {
     float fractions[3][LINE_BLOCK];
 } Points;
 
-/* Finds up to LINE_BLOCK points from `first` on, and fills the last vector with places in the box.
- */
+/* Finds up to LINE_BLOCK points from `first` on, and fills their last vector with safe places. */
 void find_points(Points *points, const Box *box, const Line *line, size_t first, size_t count,
                  bool with_fractions);
 
