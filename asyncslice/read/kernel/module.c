@@ -1,5 +1,5 @@
-/* The Python module. It holds every buffer of a plan while the kernel runs without the GIL. */
-#define PY_SSIZE_T_CLEAN
+/* The Python module. It holds every buffer of a plan while the kernel runs without the GIL.
+ * It uses no '#' format: built with Python 3.13's headers, those fail on older Pythons. */
 #include <Python.h>
 
 #include "codecs.h"
@@ -127,7 +127,9 @@ static bool decompress_in_python(void *context, const uint8_t *frame, size_t siz
                                  size_t out_size) {
     Callback *callback = context;
     PyEval_RestoreThread(callback->thread);
-    PyObject *result = PyObject_CallFunction(callback->function, "y#", frame, (Py_ssize_t)size);
+    PyObject *copy = PyBytes_FromStringAndSize((const char *)frame, size);
+    PyObject *result = copy ? PyObject_CallFunctionObjArgs(callback->function, copy, NULL) : NULL;
+    Py_XDECREF(copy);
     bool done = result && PyBytes_Check(result) && (size_t)PyBytes_Size(result) == out_size;
     if (done)
         memcpy(out, PyBytes_AsString(result), out_size);
