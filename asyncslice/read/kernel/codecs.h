@@ -49,6 +49,8 @@ void blosc_close(Blosc *blosc);
 enum { DELTA_HEADER = 12, DELTA_BAND = 32 };
 
 INLINE size_t delta_bands(size_t rows) { return (rows + DELTA_BAND - 1) / DELTA_BAND; }
+/* The bytes before the first band: the header, and where each band ends. */
+INLINE size_t delta_head_size(size_t bands) { return DELTA_HEADER + 4 * bands; }
 
 typedef struct {
     const uint8_t *frame, *next, *band_end, *above;

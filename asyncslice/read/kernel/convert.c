@@ -263,6 +263,7 @@ AVX2 INLINE void stream_normalized(const Converter *converter, float *out, const
     float shift = float32_shift(converter), offset = (float)output->offset,
           range = (float)output->range;
     __m256 low = _mm256_set1_ps((float)output->low), high = _mm256_set1_ps((float)output->high);
+    translate_ahead(out, count * sizeof(float));
     for (size_t at = 0; at < count; at += 8) {
         __m256 values = (load_eight(in + at * type_size(type), type) + shift - offset) / range;
         _mm256_stream_ps(out + at, _mm256_min_ps(high, _mm256_max_ps(low, values)));
@@ -275,7 +276,6 @@ AVX2 static size_t stream_normalized_avx2(const Converter *converter, uint8_t *o
     if (!converter->bypass_cache || !only_normalizes(converter) || (uintptr_t)out % CACHE_LINE)
         return 0;
     count -= count % (CACHE_LINE / sizeof(float));
-    translate_ahead(out, count * sizeof(float));
     if (converter->from == I16)
         stream_normalized(converter, (float *)out, in, count, I16);
     else if (converter->from == F32)

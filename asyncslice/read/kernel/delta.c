@@ -40,7 +40,7 @@ INLINE size_t code_bytes(size_t width) { return (run_count(width) + 1) / 2; }
 size_t delta_slack(size_t width) { return 1 + code_bytes(width) * (1 + 2 * STRIP) + SLACK; }
 
 size_t delta_bound(size_t item_size, size_t width, size_t rows) {
-    return DELTA_HEADER + 4 * delta_bands(rows) + item_size * width * rows + delta_slack(width);
+    return delta_head_size(delta_bands(rows)) + item_size * width * rows + delta_slack(width);
 }
 
 /* Decoding. `above` and `out` may be the same row. */
@@ -133,7 +133,7 @@ Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t 
                      .width = width,
                      .rows = rows,
                      .row = SIZE_MAX};
-    if (frame_size < DELTA_HEADER + 4 * delta_bands(rows) || frame[1] != item_size ||
+    if (frame_size < delta_head_size(delta_bands(rows)) || frame[1] != item_size ||
         load_u32(frame + 4) != width || load_u32(frame + 8) != rows)
         return WRONG_SIZE;
     bool known = frame[0] == VERSION && item_size <= 2 && load_u16(frame + 2) == DELTA_BAND;
@@ -147,11 +147,10 @@ static size_t band_size(const Delta *delta, size_t band) {
 /* Leaves `above` NULL if the band is stored as it is, and else points it at zeros in `room`. */
 static Status enter_band(Delta *delta, size_t band, uint8_t *room) {
     const uint8_t *ends = delta->frame + DELTA_HEADER;
-    size_t start =
-        band ? load_u32(ends + 4 * (band - 1)) : DELTA_HEADER + 4 * delta_bands(delta->rows);
+    size_t head_size = delta_head_size(delta_bands(delta->rows));
+    size_t start = band ? load_u32(ends + 4 * (band - 1)) : head_size;
     size_t end = load_u32(ends + 4 * band);
-    if (start < DELTA_HEADER + 4 * delta_bands(delta->rows) || start >= end ||
-        end > delta->frame_size)
+    if (start < head_size || start >= end || end > delta->frame_size)
         return MALFORMED;
     delta->next = delta->frame + start;
     delta->band_end = delta->frame + end;
@@ -303,7 +302,7 @@ Status delta_encode(const uint8_t *voxels, size_t item_size, size_t width, size_
     memset(scratch, 0, scratch_size);
     uint32_t header[] = {VERSION | item_size << 8 | DELTA_BAND << 16, width, rows};
     memcpy(out, header, DELTA_HEADER);
-    uint32_t end = DELTA_HEADER + 4 * delta_bands(rows);
+    uint32_t end = delta_head_size(delta_bands(rows));
     for (size_t band = 0; band < delta_bands(rows); band++) {
         size_t first = band * DELTA_BAND, count = least(DELTA_BAND, rows - first);
         const uint8_t *from = voxels + first * width * item_size;

@@ -62,7 +62,7 @@ static bool are_in_order(const uint8_t *ends, size_t first, size_t last) {
  * tells which. */
 static Status fetch_bands(Chunk *chunk, const ChunkEntry *entry, size_t bands, size_t first,
                           size_t last) {
-    size_t head_size = DELTA_HEADER + 4 * bands;
+    size_t head_size = delta_head_size(bands);
     size_t footer = entry->size - CHECKSUM_SIZE - 4 * bands - head_size;
     const uint8_t *ends = chunk->bytes + footer + DELTA_HEADER, *checksums = ends + 4 * bands;
     TRY(read_part(chunk, entry, footer, entry->size));
@@ -91,8 +91,9 @@ Status chunk_fetch(Chunk *chunk, const ChunkEntry *entry, size_t rows, size_t fi
         return NO_MEMORY;
     size_t bands = delta_bands(rows), first = first_row / DELTA_BAND,
            last = (end_row - 1) / DELTA_BAND;
+    /* The head and a footer take less than three heads. */
     bool may_have_footer = chunk->codec == DELTA && entry->size > LEAST_WITH_FOOTER &&
-                           entry->size > 3 * (DELTA_HEADER + 4 * bands) + CHECKSUM_SIZE;
+                           entry->size > 3 * delta_head_size(bands) + CHECKSUM_SIZE;
     if (may_have_footer && chunk->stack->descriptor >= 0 && last - first + 1 < bands)
         return fetch_bands(chunk, entry, bands, first, last);
     return fetch_whole(chunk, entry);

@@ -131,12 +131,11 @@ enum { BYTES_PER_COLUMN = 3 * (8 + 4) + 8 + 1, BYTES_PER_ROW = 3 * 8 + sizeof(Sp
 
 static void fill_terms(Walk *walk, void *memory) {
     int64_t width = walk->width, height = walk->output->shape[ROW];
-    uint32_t *shorts = memory;
-    int64_t *of_columns = (int64_t *)memory + (3 * width + 1) / 2,
-            *of_rows = of_columns + 4 * width;
+    int64_t *of_columns = memory, *of_rows = of_columns + 4 * width;
     walk->displaced = of_columns + 3 * width;
     walk->spans = (Span *)(of_rows + 3 * height);
-    walk->outside = (uint8_t *)(walk->spans + height);
+    uint32_t *shorts = (uint32_t *)(walk->spans + height);
+    walk->outside = (uint8_t *)(shorts + 3 * width);
     for (Axis axis = 0; axis < 3; axis++) {
         int64_t *terms = walk->terms.columns[axis] = of_columns + axis * width;
         uint32_t *short_terms = walk->line.terms[axis] = shorts + axis * width;
@@ -174,8 +173,7 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
     place_box(&walk, footprint);
     if (walk.elastic)
         TRY(elastic_open(&elastic, plan, output));
-    void *memory =
-        scratch_take((walk.width + 1) * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
+    void *memory = scratch_take(walk.width * BYTES_PER_COLUMN + output->shape[ROW] * BYTES_PER_ROW);
     Status status = memory ? buffer_open(&walk.buffer, converter, walk.width) : NO_MEMORY;
     if (status == OK) {
         fill_terms(&walk, memory);
