@@ -35,10 +35,22 @@ def require_known(kind: str, name: Any, known: Collection[str], where: str) -> N
         )
 
 
+def one_of(name: str, choices: Collection[str], value: Any) -> str:
+    """Return `value`, and refuse one that is none of the words that an argument takes."""
+    if not (isinstance(value, str) and value in choices):
+        raise UsageError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+    return value
+
+
 def abridged(items: Sequence[object], shown: int = 3) -> str:
     """The first few of `items`, and how many more there are."""
     more = f" and {len(items) - shown} more" if len(items) > shown else ""
     return ", ".join(map(str, items[:shown])) + more
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 patient" or "1,200 slices"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listing(items: Iterable[Any]) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from asyncslice.augment import Step
 from asyncslice.augment.step import require_steps
-from asyncslice.checks import as_tuple, listing, names, require_known, whole_number
+from asyncslice.checks import as_tuple, names, one_of, require_known, whole_number
 from asyncslice.dataset.layout import MAX_SAMPLE_VOXELS, MedianSpacing, require_voxels
 from asyncslice.dataset.normalization import is_statistics, parse_rules
 from asyncslice.dataset.sample_info import Transform
@@ -182,12 +182,6 @@ def _as_list(classes: Any) -> list[Any]:
     return sorted(keys, key=str)
 
 
-def _word(option: str, words: tuple[str, ...], value: Any) -> str:
-    if not (isinstance(value, str) and value in words):
-        raise UsageError(f"{option} must be one of {listing(words)}, not {value!r}.")
-    return value
-
-
 def _length(value: Any) -> int | None:
     is_array = isinstance(value, np.ndarray) and value.ndim > 0
     return len(value) if is_array or isinstance(value, tuple | list) else None
@@ -222,17 +216,17 @@ class Options:
     resize: tuple[int, ...] | int | None = _option(_resize, saved=False)
     classes: dict[Any, Any] | None = _option(_classes, saved=False)
     unannotated: str | None = _option(
-        partial(_word, "unannotated", ("ignore", "background")), saved=False
+        partial(one_of, "unannotated", ("ignore", "background")), saved=False
     )
     regions: Any = _option(_regions)
-    trim: str | None = _option(partial(_word, "trim", ("nonzero",)))
+    trim: str | None = _option(partial(one_of, "trim", ("nonzero",)))
     interpolation: ByName = _option(
-        partial(_by_name, partial(_word, "interpolation", ("linear", "nearest", "area"))),
+        partial(_by_name, partial(one_of, "interpolation", ("linear", "nearest", "area"))),
         ByName(),
         saved=False,
     )
-    thick_slices: str | None = _option(partial(_word, "thick_slices", ("nearest",)), saved=False)
-    extent: str | None = _option(partial(_word, "extent", ("keep",)), saved=False)
+    thick_slices: str | None = _option(partial(one_of, "thick_slices", ("nearest",)), saved=False)
+    extent: str | None = _option(partial(one_of, "extent", ("keep",)), saved=False)
     normalize: ByName = _option(partial(_by_name, parse_rules), ByName(), saved=False)
     pad: ByName = _option(partial(_by_name, _pad_value), ByName(), saved=False)
     dtypes: dict[str, np.dtype[Any]] | None = _option(_dtypes, saved=False)

@@ -88,6 +88,13 @@ class Recipe:
         """The recipes whose fields a sample holds, by the keys that lead to them."""
         return {(name,): view for name, view in self.views.items()} or {(): self}
 
+    def region_order(self, source: Source) -> list[int] | None:
+        """Return dataset.json's class for each of the `regions`, if those are dataset.json's."""
+        field = source.labels[0]
+        described = [set(classes) for classes in source.regions.get(field, {}).values()]
+        is_same = described == list(map(set, self.regions.values()))
+        return list(source.regions_class_order.get(field, ())) or None if is_same else None
+
     def layout(self, source: Source, patient: int, shape: Sequence[int] | None = None) -> Layout:
         """Return a patient's grids. Give its stack's `shape` if the source has to load."""
         return _layout(source, patient, shape, self.options, self.size, self.spacing)

@@ -60,6 +60,11 @@ class Windows:
         return self.coordinates if Anchor.START in self.anchors else None
 
     @property
+    def points(self) -> Array | None:
+        """The point that each window lies round, if they do."""
+        return self.coordinates if Anchor.POINT in self.anchors else None
+
+    @property
     def noun(self) -> str:
         """What messages call the windows."""
         if self.selection is not None:
