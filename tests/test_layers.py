@@ -4,7 +4,8 @@ import ast
 
 from support import ROOT
 
-BASE = {"errors", "checks", "forks", "grid", "memory", "spelling", "statistics", "tensors", "units"}
+BASE = {"errors", "checks", "forks", "grid", "memory", "people", "spelling", "statistics"}
+BASE |= {"tensors", "units"}
 SCANS = {"formats", "discovery", "alignment"}
 READING = {"read", "augment", "drawing", "store", "sources"}
 MAY_IMPORT = {
