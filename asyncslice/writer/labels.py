@@ -165,13 +165,11 @@ def _checked_values(values: Any) -> dict[int, int]:
 
 def _region_classes(dataset: SliceDataset) -> list[int]:
     """Return the class that each channel paints, when later channels paint over earlier ones."""
-    regions, source = dataset.regions, dataset.source
+    regions = dataset.regions
     if not regions:
         return [1]
-    field = source.labels[0]
-    described = [set(classes) for classes in source.regions.get(field, {}).values()]
-    if field in source.regions_class_order and described == list(map(set, regions.values())):
-        return list(source.regions_class_order[field])
+    if order := dataset.recipe.region_order(dataset.source):
+        return order
     painted: list[int] = []
     for name in reversed(regions):
         remaining = sorted(set(regions[name]).difference(painted))

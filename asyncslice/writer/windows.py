@@ -14,7 +14,6 @@ import numpy as np
 from asyncslice.checks import listing
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.dataset.layout import Layout, central_slices, central_start
-from asyncslice.dataset.windows import Anchor
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
@@ -158,7 +157,7 @@ class DatasetWindows:
                 f"The view {others[0]!r} has a size or spacing of its own, so VolumeWriter cannot "
                 "tell which grid predictions are on. Give it the dataset as it was before views()."
             )
-        if Anchor.POINT in self._table.anchors:
+        if self._table.points is not None:
             raise UsageError(
                 "The windows of at() lie round single points, and VolumeWriter cannot make "
                 "patients of them. Predict on dataset.tiles()."
