@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from asyncslice.read import kernel_name
-from bench import baseline, cohorts, report, runner
+from bench import baseline, cohorts, copies, report, runner
 from bench.job import CORES, Scenario, Skip
 from bench.scenarios import SCENARIOS
 
@@ -39,6 +39,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add, data = parser.add_argument, Path(tempfile.gettempdir()) / "bench-data"
     add("scenarios", nargs="*", metavar="SCENARIO", help="scenarios or groups; by default all")
     add("--scan", nargs=2, type=Path, metavar=("CT", "LABELS"), help="NIfTI files; needed once")
+    add("--varied", nargs="+", type=Path, metavar="IMAGE LABELS", help="real scans; needed once")
     add("--data", type=Path, default=data, help="keeps cohorts and tuning; default: %(default)s")
     add("--results", type=Path, help="the JSON file to add to; default: DATA/results.json")
     add("--only", nargs="+", metavar="NAME", help="run just these contenders, such as lz4 npy")
@@ -52,6 +53,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be positive.")
+    if len(options.varied or ()) % 2:
+        parser.error("--varied takes each image followed by its label map.")
     asked = options.scenarios or list(groups)
     contenders = {name for scenario in SCENARIOS.values() for name in scenario.contenders}
     unknown = (set(asked) - SCENARIOS.keys() - groups.keys()) | (
@@ -111,8 +114,10 @@ def main(arguments: list[str] | None = None) -> None:
     results = earlier
     if options.scan:
         cohorts.keep_scan(options.data, *options.scan)
+    if files := options.varied:
+        cohorts.keep_varied(options.data, list(zip(files[::2], files[1::2], strict=True)))
     if options.rebuild:
-        cohorts.forget_stores(options.data)
+        copies.forget_stores(options.data)
     if options.retune:
         (options.data / "tuning.json").unlink(missing_ok=True)
 

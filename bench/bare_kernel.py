@@ -49,7 +49,7 @@ def bare_kernel(job: Job) -> Iterator[Batch]:
 
     # Each thread has two batches to fill, and all together pass over the cohort about once.
     batches, plans = [new_batch() for _ in range(2 * CORES)], []
-    for number in range(max(job.cohort.patients * job.cohort.depth // size, len(batches))):
+    for number in range(max(len(job.cohort.slices) // size, len(batches))):
         plans.append(planned(number, batches[number % len(batches)]))
         if number * size < SAMPLES:
             yield batches[number % len(batches)]  # For the check.

@@ -8,6 +8,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from bench import copies
 from bench.cohorts import STORES, Cohort
 from bench.job import Scenario, Skip
 
@@ -45,11 +46,11 @@ def start(checkout: Path, data: Path, target: Callable[..., Any], *arguments: An
 def prepared(checkout: Path, cohort: Cohort, form: str) -> Cohort:
     """Write a copy of a cohort for the other build, and return the cohort that holds it."""
     if form not in (*STORES, "catalog"):
-        cohort.prepare(form)
+        copies.prepare(cohort, form)
         return cohort
     cohort = replace(cohort, folder=Path(f"{cohort.folder}@{checkout.name}"))
-    if not cohort.is_prepared(form):
-        start(checkout, cohort.folder.parent, cohort.prepare, form).join()
-    if not cohort.is_prepared(form):
+    if not copies.is_prepared(cohort, form):
+        start(checkout, cohort.folder.parent, copies.prepare, cohort, form).join()
+    if not copies.is_prepared(cohort, form):
         raise Skip(f"{checkout} cannot write {form}")
     return cohort

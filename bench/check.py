@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bench.cohorts import FIELDS
-from bench.job import WINDOW, Batch, Job
+from bench.job import Batch, Job
 
 SAMPLES = 32
 _RUN = 16  # A sample counts as changed if so many of its voxels stand in no row of the scan.
@@ -22,7 +22,7 @@ def check(job: Job, batches: Iterator[Batch]) -> None:
     """Take an epoch's first samples, and hold them against the scan that the cohort came from."""
     dtypes = {"image": "float32" if job.work.window else "int16", "label": "uint8"}
     samples = []
-    while len(samples) < min(SAMPLES, job.cohort.patients * job.cohort.depth):
+    while len(samples) < min(SAMPLES, len(job.cohort.slices)):
         batch = next(batches)
         arrays = {field: np.asarray(_on_cpu(batch[field])) for field in FIELDS}
         for field, array in arrays.items():
@@ -40,28 +40,31 @@ def _on_cpu(array):
     return array.cpu() if hasattr(array, "cpu") else array
 
 
-def _windowed(image: np.ndarray) -> np.ndarray:
-    return np.interp(image, WINDOW, (0, 1))
-
-
 def _same_data(job: Job, samples: list[tuple[np.ndarray, np.ndarray]]) -> None:
     for number, (image, label) in zip(job.order().tolist(), samples, strict=False):
-        patient, z = divmod(number, job.cohort.depth)
+        patient, z = job.cohort.slices[number]
         right, right_label = (job.cohort.slice(field, patient, z) for field in FIELDS)
-        same = np.allclose(image, _windowed(right) if job.work.window else right, 0, 1e-6)
+        if job.work.window:
+            right = np.interp(right, job.work.window, (0, 1))
+        same = np.allclose(image, right, 0, 1e-6)
         if not (same and np.array_equal(label, right_label)):
             raise Mismatch(f"Slice {z} of {job.cohort.ids[patient]} differs from the source.")
 
 
 def _same_work(job: Job, samples: list[tuple[np.ndarray, np.ndarray]]) -> None:
     """Random draws differ between libraries, so this checks what all draws have in common."""
-    low, high = WINDOW
-    real, classes = (job.cohort.real(field) for field in FIELDS)
-    real = real.clip(low, high) - np.int16(low)
-    counts = np.bincount(classes.ravel(), minlength=256)
-    means = np.bincount(classes.ravel(), real.ravel(), 256) / np.maximum(counts, 1) / (high - low)
-    # A cohort's rows are rotations of these, so each is followed by its own start.
-    rows = np.concatenate([real, real[..., :_RUN]], axis=-1).astype(np.uint8).tobytes()
+    low, high = job.work.window
+    scans = [scan.clip(low, high) - np.int16(low) for scan in job.cohort.originals("image")]
+    values, classes = (
+        np.concatenate(volumes, axis=None) for volumes in (scans, job.cohort.originals("label"))
+    )
+    counts = np.bincount(classes, minlength=256)
+    means = np.bincount(classes, values, 256) / np.maximum(counts, 1) / (high - low)
+    # A swept cohort's rows are rotations of these, so each is followed by its own start.
+    rows = b"".join(
+        np.concatenate([scan, scan[..., :_RUN]], axis=-1).astype(np.uint8).tobytes()
+        for scan in scans
+    )
     changed, errors = [], []
     for image, label in samples:
         if not counts[label].all():

@@ -1,22 +1,17 @@
-"""Cohorts made from one CT and its label map, and each contender's copy of them.
+"""The cohorts that scenarios read: one CT swept into many patients, or real scans as they are."""
 
-A patient sweeps up and down through the real slices, and each sweep is shifted in its plane. So
-slices differ, yet compress as real CT does. The cohorts are of no use for training.
-"""
-
-import dataclasses
 import json
-import shutil
-import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
 FIELDS = {"image": "images", "label": "labels"}
+STORES = ("lz4", "delta", "none")
+VARIED = "varied"
 # Patients, their slices, and whether a slice is the scan's centre at every second voxel.
 SIZES = {
     "ct512": (8, 120, False),
@@ -33,14 +28,59 @@ SIZES = {
 
 @dataclass(frozen=True)
 class Cohort:
+    """Patients with an int16 image and a uint8 label map, and the paths of their copies."""
+
     folder: Path
     patients: int
-    depth: int
-    small: bool
+    patch: ClassVar[tuple[int, int, int]]
 
     @property
     def ids(self) -> list[str]:
         return [f"p{patient:03}" for patient in range(self.patients)]
+
+    @cached_property
+    def slices(self) -> list[tuple[int, int]]:
+        """Every (patient, slice), in a dataset's order."""
+        return [(p, z) for p in range(self.patients) for z in range(self.depth_of(p))]
+
+    def depth_of(self, patient: int) -> int:
+        raise NotImplementedError
+
+    def sides(self, patient: int) -> tuple[int, ...]:
+        """The shape of the peers' copies."""
+        raise NotImplementedError
+
+    def affine(self, patient: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def volume(self, field: str, patient: int) -> np.ndarray:
+        """The right answer, which comes from none of the copies."""
+        raise NotImplementedError
+
+    def originals(self, field: str) -> list[np.ndarray]:
+        """The (Z, H, W) scans that the cohort is made from."""
+        raise NotImplementedError
+
+    def path(self, form: str, field: str, patient: int) -> Path:
+        if form in STORES:
+            return self.folder / form / f"p{patient:03}" / field / "0"
+        extension = "nii" if form == "source" else form.partition("-")[0]
+        return self.folder / form / FIELDS[field] / f"p{patient:03}.{extension}"
+
+    def files(self, form: str) -> list[Path]:
+        return [path for path in (self.folder / form).rglob("*") if path.is_file()]
+
+
+@dataclass(frozen=True)
+class Swept(Cohort):
+    """Patients who sweep up and down through one CT, each sweep shifted in its plane.
+
+    So slices differ, yet compress as real CT does. They are of no use for training.
+    """
+
+    depth: int
+    small: bool
+    patch = (96, 96, 96)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,62 +93,103 @@ class Cohort:
         return [2 * x, 2 * y, z] if self.small else [x, y, z]
 
     def real(self, field: str) -> np.ndarray:
-        """The (Z, H, W) slices that the cohort is made from."""
-        return _real(self.folder.parent / f"{field}.npy", self.small)
+        voxels = _load(self.folder.parent / f"{field}.npy")
+        height, width = (side // 4 for side in voxels.shape[1:])
+        return voxels[:, height : 3 * height : 2, width : 3 * width : 2] if self.small else voxels
 
     def slice(self, field: str, patient: int, z: int) -> np.ndarray:
-        """The right answer, which comes from none of the copies."""
         real = self.real(field)
         sweep, position = divmod(z, len(real))
         return np.roll(real[~position if sweep % 2 else position], (patient, sweep), (0, 1))
 
+    def depth_of(self, patient: int) -> int:
+        return self.depth
+
+    def sides(self, patient: int) -> tuple[int, ...]:
+        return self.depth, *self.shape
+
+    def affine(self, patient: int) -> np.ndarray:
+        return np.diag([*self.spacing, 1])
+
     def volume(self, field: str, patient: int) -> np.ndarray:
         return np.stack([self.slice(field, patient, z) for z in range(self.depth)])
 
-    def path(self, form: str, field: str, patient: int) -> Path:
-        if form in STORES:
-            return self.folder / form / f"p{patient:03}" / field / "0"
-        return self.folder / form / FIELDS[field] / f"p{patient:03}.{form.partition('-')[0]}"
+    def originals(self, field: str) -> list[np.ndarray]:
+        return [self.real(field)]
 
-    def files(self, form: str) -> list[Path]:
-        return [path for path in (self.folder / form).rglob("*") if path.is_file()]
 
-    def is_prepared(self, form: str) -> bool:
-        return (self.folder / f"{form}.done").exists()
+@dataclass(frozen=True)
+class Varied(Cohort):
+    """Real scans, each with its own shape and spacing.
 
-    def prepare(self, form: str) -> None:
-        """Write a copy, unless it is there."""
-        if not self.is_prepared(form):
-            print(f"Writing {self.folder.name} as {form}", flush=True)
-            shutil.rmtree(self.folder / form, ignore_errors=True)
-            self.folder.mkdir(exist_ok=True)
-            WRITERS[form](self, form)
-            (self.folder / f"{form}.done").touch()
+    The peers' copies are padded to `least` beforehand, so that only asyncslice pads as it reads.
+    """
+
+    shapes: tuple[tuple[int, int, int], ...]
+    spacings: tuple[tuple[float, float, float], ...]
+    data: Path
+    patch = (32, 96, 96)
+    least = (32, 128, 128)
+
+    def depth_of(self, patient: int) -> int:
+        return self.shapes[patient][0]
+
+    def sides(self, patient: int) -> tuple[int, ...]:
+        return tuple(map(max, self.shapes[patient], self.least))
+
+    def affine(self, patient: int) -> np.ndarray:
+        return np.diag([*self.spacings[patient], 1])
+
+    def volume(self, field: str, patient: int) -> np.ndarray:
+        return _load(self.data / f"{field}-{patient}.npy")
+
+    def originals(self, field: str) -> list[np.ndarray]:
+        return [self.volume(field, patient) for patient in range(self.patients)]
 
 
 def open_cohort(data: Path, name: str) -> Cohort:
-    return Cohort(data / name, *SIZES[name])
+    if name != VARIED:
+        return Swept(data / name, *SIZES[name])
+    scans = json.loads((data / "scans" / "scans.json").read_text())
+    shapes, spacings = (tuple(map(tuple, column)) for column in zip(*scans, strict=True))
+    return Varied(data / name, len(scans), shapes, spacings, data / "scans")
 
 
 def keep_scan(data: Path, ct: Path, labels: Path) -> None:
-    """Start a data folder with the scan that its cohorts are made from."""
-    import nibabel as nib
-
-    scans = [nib.as_closest_canonical(nib.load(path)) for path in (ct, labels)]
-    if scans[0].ndim != 3 or scans[0].shape != scans[1].shape:
-        raise SystemExit(f"--scan needs one 3D grid, not {scans[0].shape} and {scans[1].shape}.")
+    """Start a data folder with the CT that its swept cohorts are made from."""
+    volumes, spacing = _read_pair(ct, labels)
     if data.exists() and any(data.iterdir()):
         raise SystemExit(f"{data} is not empty. Leave out --scan, or choose another --data.")
     data.mkdir(parents=True, exist_ok=True)
-    for field, scan, dtype in zip(FIELDS, scans, ("int16", "uint8"), strict=True):
-        np.save(data / f"{field}.npy", np.asarray(scan.dataobj).T.astype(dtype, order="C"))
-    (data / "spacing.json").write_text(json.dumps(scans[0].header["pixdim"][1:4].tolist()))
+    for field, volume in zip(FIELDS, volumes, strict=True):
+        np.save(data / f"{field}.npy", volume)
+    (data / "spacing.json").write_text(json.dumps(spacing))
 
 
-def forget_stores(data: Path) -> None:
-    for form in (*STORES, "catalog"):
-        for done in data.glob(f"*/{form}.done"):
-            done.unlink()
+def keep_varied(data: Path, pairs: list[tuple[Path, Path]]) -> None:
+    """Add the scans of the varied cohort to a data folder."""
+    if has_varied(data):
+        raise SystemExit(
+            f"{data} has its varied scans. Leave out --varied, or choose another --data."
+        )
+    (folder := data / "scans").mkdir(exist_ok=True)
+    scans, used = [], 0
+    for patient, pair in enumerate(pairs):
+        (image, label), spacing = _read_pair(*pair)
+        # Each scan's classes get values of their own, so the check knows whose tissue they mark.
+        classes = np.union1d(label, [0])
+        if (last := used + len(classes) - 1) > 255:
+            raise SystemExit(f"The scans up to {pair[1]} have over 255 classes in all. Give fewer.")
+        label = np.where(label, np.searchsorted(classes, label) + used, 0).astype(np.uint8)
+        for field, volume in zip(FIELDS, (image, label), strict=True):
+            np.save(folder / f"{field}-{patient}.npy", volume)
+        scans.append((image.shape, spacing))
+        used = last
+    (folder / "scans.json").write_text(json.dumps(scans))
+
+
+def has_varied(data: Path) -> bool:
+    return (data / "scans" / "scans.json").exists()
 
 
 def slow_load(volumes: dict[str, np.ndarray], patient: str) -> dict[str, np.ndarray]:
@@ -117,106 +198,20 @@ def slow_load(volumes: dict[str, np.ndarray], patient: str) -> dict[str, np.ndar
     return {field: stack[int(patient[1:])] for field, stack in volumes.items()}
 
 
-@cache
-def _real(path: Path, small: bool) -> np.ndarray:
-    voxels = np.load(path)
-    height, width = (side // 4 for side in voxels.shape[1:])
-    return voxels[:, height : 3 * height : 2, width : 3 * width : 2] if small else voxels
-
-
-def _each(write: Callable[[Cohort, np.ndarray, Path], None], cohort: Cohort, form: str) -> None:
-    for field in FIELDS:
-        (cohort.folder / form / FIELDS[field]).mkdir(parents=True)
-        for patient in range(cohort.patients):
-            write(cohort, cohort.volume(field, patient), cohort.path(form, field, patient))
-
-
-def _nifti(cohort: Cohort, volume: np.ndarray, path: Path) -> None:
+def _read_pair(image: Path, labels: Path) -> tuple[list[np.ndarray], list[float]]:
+    """Return both NIfTI files' (Z, H, W) voxels, and the image's spacing along x, y and z."""
     import nibabel as nib
 
-    nib.save(nib.Nifti1Image(volume.T, np.diag([*cohort.spacing, 1]), dtype=volume.dtype), path)
+    scans = [nib.as_closest_canonical(nib.load(path)) for path in (image, labels)]
+    if scans[0].ndim != 3 or scans[0].shape != scans[1].shape:
+        raise SystemExit(f"{image} needs one 3D grid, not {scans[0].shape} and {scans[1].shape}.")
+    volumes = []
+    for path, scan, dtype in zip((image, labels), scans, ("int16", "uint8"), strict=True):
+        voxels = np.asarray(scan.dataobj).T
+        volumes.append(voxels.astype(dtype, order="C"))
+        if not np.array_equal(volumes[-1], voxels):
+            raise SystemExit(f"{path} has values that {dtype} cannot hold. Choose another scan.")
+    return volumes, scans[0].header["pixdim"][1:4].tolist()
 
 
-def _zarr(cohort: Cohort, volume: np.ndarray, path: Path) -> None:
-    """The lz4 store's codec, but a file per slice: no shard index to read, and no checksum."""
-    import zarr
-
-    codec = zarr.codecs.BloscCodec(cname="lz4", clevel=9, shuffle="shuffle")
-    zarr.create_array(path, data=volume, chunks=(1, *cohort.shape), compressors=codec)
-
-
-def _blosc2(patches: bool, cohort: Cohort, volume: np.ndarray, path: Path) -> None:
-    """As nnU-Net saves a case: LZ4HC, blocks of 128 KiB, and shuffled if that is smaller."""
-    import blosc2
-
-    height, width = cohort.shape
-    if patches:  # Its rule for 96^3 patches of float32 gives these.
-        layout = {"chunks": (96, 128, 128), "blocks": (32, 32, 32)}
-    else:  # Its blocks are tiles. Bands of whole rows are copied out more quickly.
-        rows = min(height, 128 * 1024 // (width * volume.itemsize))
-        layout = {"chunks": (1, height, width), "blocks": (1, rows, width)}
-    choices = [
-        {"codec": blosc2.Codec.LZ4HC, "clevel": 5, "filters": [choice]}
-        for choice in (blosc2.Filter.NOFILTER, blosc2.Filter.SHUFFLE)
-    ]
-    slab = volume[len(volume) // 2 :][: layout["blocks"][0]]
-    best = min(
-        choices, key=lambda cparams: blosc2.asarray(slab, cparams=cparams, **layout).schunk.cbytes
-    )
-    blosc2.asarray(volume, urlpath=str(path), cparams=best, **layout)
-
-
-def _store(cohort: Cohort, form: str) -> None:
-    import asyncslice
-
-    with tempfile.TemporaryDirectory(dir=cohort.folder.parent) as folder:
-        scratch = dataclasses.replace(cohort, folder=Path(folder))
-        _each(_nifti, scratch, "nii")
-        asyncslice.convert(scratch.folder / "nii", cohort.folder / form, compression=form)
-
-
-def _catalog(cohort: Cohort, form: str) -> None:
-    """A real catalog of 10,000 patients of 200 slices, who all share one patient's files."""
-    from asyncslice.store.catalog import CATALOG_KEY, encode_catalog
-    from asyncslice.store.store import locate, open_store
-
-    single = dataclasses.replace(cohort, patients=1, depth=200)
-    _store(single, "none")
-    store = (cohort.folder / "none").rename(cohort.folder / form)
-    catalog = open_store(locate(store)).catalog
-    record = catalog.record(0)
-    records = [dataclasses.replace(record, id=f"p{number:05}") for number in range(10_000)]
-    (store / CATALOG_KEY).write_bytes(encode_catalog(catalog.settings, records))
-
-
-def _dicom(cohort: Cohort, form: str) -> None:
-    """A classic CT series per patient, a file per slice, uncompressed and with its axes as RAS."""
-    from pydicom import Dataset, uid
-
-    x, y, step = cohort.spacing
-    for patient, name in enumerate(cohort.ids):
-        (folder := cohort.folder / form / name).mkdir(parents=True)
-        file = Dataset()
-        file.SOPClassUID, file.Modality, file.PatientID = uid.CTImageStorage, "CT", name
-        for tag in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID"):
-            setattr(file, tag, uid.generate_uid())
-        file.ImageOrientationPatient, file.PixelSpacing = [-1, 0, 0, 0, -1, 0], [y, x]
-        file.RescaleSlope, file.RescaleIntercept = 1, 0
-        for z in range(cohort.depth):
-            file.set_pixel_data(cohort.slice("image", patient, z), "MONOCHROME2", 16)
-            file.ImagePositionPatient, file.InstanceNumber = [0, 0, round(z * step, 4)], z + 1
-            file.save_as(folder / f"{z:04}.dcm", enforce_file_format=True)
-
-
-STORES = ("lz4", "delta", "none")
-WRITERS: dict[str, Callable[[Cohort, str], None]] = {
-    **dict.fromkeys(STORES, _store),
-    "nii": partial(_each, _nifti),
-    "nii.gz": partial(_each, _nifti),
-    "npy": partial(_each, lambda cohort, volume, path: np.save(path, volume)),
-    "zarr": partial(_each, _zarr),
-    "b2nd": partial(_each, partial(_blosc2, False)),
-    "b2nd-3d": partial(_each, partial(_blosc2, True)),
-    "dicom": _dicom,
-    "catalog": _catalog,
-}
+_load = cache(np.load)

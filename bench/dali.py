@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bench.engines import keep_freed_memory
-from bench.job import CORES, DEGREES, SCALES, WINDOW, Batch, Job
+from bench.job import CORES, DEGREES, SCALES, Batch, Job
 from bench.pipelines import MARGIN, random_region, region_reader
 
 
@@ -42,9 +42,9 @@ class Patches:
     def sample(self, info: Any) -> list[np.ndarray]:
         """Return a box of the image and of the label, a matrix into it, and whether that moves."""
         job, linear = self.job, _random_matrix(self.job)
-        patient, z = divmod(int(self.order[info.idx_in_epoch % len(self.order)]), job.cohort.depth)
+        patient, z = job.cohort.slices[self.order[info.idx_in_epoch % len(self.order)]]
         moves = not np.array_equal(linear, np.eye(3))
-        ((image, label),) = self.read([(patient, random_region(job, z, MARGIN if moves else 1))])
+        ((image, label),) = self.read([random_region(job, patient, z, MARGIN if moves else 1)])
         shift = (image.shape[::-1] - linear @ job.size[::-1]) / 2
         matrix = np.column_stack([linear, shift]).astype(np.float32)
         boxes = [np.ascontiguousarray(box[..., None]) for box in (image, label)]
@@ -67,7 +67,7 @@ def _graph(source: Any, job: Job) -> tuple[Any, Any]:
 
     layouts = ["DHWC", "DHWC", "", ""]
     image, label, matrix, moves = fn.external_source(source, 4, batch=False, layout=layouts)
-    low, high = WINDOW
+    low, high = job.work.window
     image = (
         ops.clamp(image, types.Constant(low).int16(), types.Constant(high).int16()) - float(low)
     ) * (1 / (high - low))

@@ -57,8 +57,8 @@ class _Batches:
         return -(-len(self.order) // self.job.work.batch)
 
     def keys(self, number: int) -> Keys:
-        size, depth = self.job.work.batch, self.job.cohort.depth
-        return [divmod(sample, depth) for sample in self.order[number * size :][:size].tolist()]
+        size, slices = self.job.work.batch, self.job.cohort.slices
+        return [slices[sample] for sample in self.order[number * size :][:size].tolist()]
 
     def __getitem__(self, number: int) -> Batch:
         keys, size = self.keys(number), self.job.size

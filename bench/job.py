@@ -11,7 +11,7 @@ import numpy as np
 from bench.cohorts import Cohort
 
 CORES = len(os.sched_getaffinity(0))
-WINDOW = (-160, 240)
+SOFT_TISSUE = (-160, 240)
 DEGREES, SCALES = 30, (0.8, 1.25)
 
 Batch = dict[str, Any]
@@ -28,7 +28,7 @@ class Work:
 
     cohort: str = "ct512"
     batch: int = 16
-    window: bool = False  # Images as float32, with WINDOW mapped to 0..1.
+    window: tuple[int, int] | None = None  # Images as float32, with this range mapped to 0..1.
     size: tuple[int, ...] | None = None  # Of a random crop, or of a 3D patch.
     augment: Literal["affine", "nnunet", "python"] | None = None
     passes: int = 100  # Over the cohort in one epoch, so that no loader's restart is timed.
@@ -56,8 +56,8 @@ class Job:
         return self.work.size or self.cohort.shape
 
     def order(self) -> np.ndarray:
-        """An epoch's samples, which are the same for all: each is patient * depth + slice."""
-        count, rng = self.cohort.patients * self.cohort.depth, np.random.default_rng(0)
+        """An epoch's samples, which are the same for all: indices into `cohort.slices`."""
+        count, rng = len(self.cohort.slices), np.random.default_rng(0)
         order_of = rng.permutation if self.work.shuffle else np.arange
         return np.concatenate([order_of(count) for _ in range(self.work.passes)])[
             : self.work.samples

@@ -65,9 +65,7 @@ def steady(contender: Contender, job: Job, served: Callable[[], int] = int) -> I
 def remote(contender: Contender, job: Job) -> Iterator[Figures]:
     """`steady` over HTTP, with the bytes fetched: for a patch, or for each that a slice needs."""
     cohort, form = job.cohort, job.settings["form"]
-    needed = (
-        sum(path.stat().st_size for path in cohort.files(form)) / cohort.patients / cohort.depth
-    )
+    needed = sum(path.stat().st_size for path in cohort.files(form)) / len(cohort.slices)
     with server.serving(cohort.folder / form, LATENCY_SECONDS) as url:
         job = replace(job, settings=job.settings | {"url": url})
         for figures in steady(contender, job, lambda: server.bytes_served(url) + 1):

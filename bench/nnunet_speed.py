@@ -1,6 +1,7 @@
 """AsyncSliceTrainer's loader beside nnU-Net's own, with the same plans and a worker per core.
 
     python -m bench.nnunet_speed FOLDER --scan CT LABELS   # write and plan six CTs, once
+    python -m bench.nnunet_speed FOLDER --dataset RAW      # or plan a dataset in nnU-Net's layout
     python -m bench.nnunet_speed FOLDER start              # from planning's end to the first batch
     python -m bench.nnunet_speed FOLDER rate               # training batches a second
 
@@ -32,7 +33,7 @@ from bench.nnunet_common import (
     use_folder,
 )
 
-DATASET = "Dataset001_CT"
+CTS = "Dataset001_CT"
 # In millimetres, within and across the slices.
 SPACINGS = [(0.7, 2.5), (0.76, 3), (0.82, 2), (0.88, 2.5), (0.94, 3), (0.98, 2)]
 ROUNDS, SECONDS, LOADED_AHEAD = 6, 4, 8 + 2 * CORES
@@ -40,7 +41,7 @@ ROUNDS, SECONDS, LOADED_AHEAD = 6, 4, 8 + 2 * CORES
 
 def prepare(folder: Path, ct: Path, labels: Path) -> None:
     cohorts.keep_scan(folder, ct, labels)
-    cohort, raw = cohorts.open_cohort(folder, "ct512"), folder / "raw" / DATASET
+    cohort, raw = cohorts.open_cohort(folder, "ct512"), folder / "raw" / CTS
     values = np.unique(cohort.real("label"))
     for field, name in {"image": "imagesTr/p{}_0000", "label": "labelsTr/p{}"}.items():
         (raw / name).parent.mkdir(parents=True)
@@ -51,11 +52,22 @@ def prepare(folder: Path, ct: Path, labels: Path) -> None:
             scan = nib.Nifti1Image(voxels.T, np.diag([side, side, step, 1]))
             nib.save(scan, raw / f"{name.format(patient)}.nii.gz")
     describe(raw, "CT", {f"class {value}": value for value in range(1, len(values))})
-    plan(DATASET)
+    plan(CTS)
+
+
+def link(folder: Path, dataset: Path) -> None:
+    (folder / "raw").mkdir(parents=True)
+    (folder / "raw" / dataset.name).symlink_to(dataset)
+    plan(dataset.name)
+
+
+def dataset_name(folder: Path) -> str:
+    (raw,) = (folder / "raw").iterdir()
+    return raw.name
 
 
 def first_batch(folder: Path, loader: str):
-    trainer = make_trainer(trainer_class(loader), folder, DATASET, "all")
+    trainer = make_trainer(trainer_class(loader), folder, dataset_name(folder), "all")
     trainer.initialize()
     training, validation = trainer.get_dataloaders()
     batch = next(training)
@@ -69,7 +81,7 @@ def stop(batches) -> None:
 
 
 def start(folder: Path) -> list[str]:
-    preprocessed, seconds, lines = folder / "preprocessed" / DATASET, {}, []
+    preprocessed, seconds, lines = folder / "preprocessed" / dataset_name(folder), {}, []
     for path in [*preprocessed.glob("*/")]:
         shutil.rmtree(path)
     for loader in LOADERS:
@@ -77,7 +89,7 @@ def start(folder: Path) -> list[str]:
         shutil.rmtree(preprocessed / "gt_segmentations", ignore_errors=True)
         began = time.perf_counter()
         if loader == "nnU-Net":
-            preprocess(DATASET, CORES)
+            preprocess(dataset_name(folder), CORES)
         batches, _ = first_batch(folder, loader)
         seconds[loader] = time.perf_counter() - began
         stop(batches)
@@ -124,12 +136,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("step", nargs="?", choices=("start", "rate"))
     parser.add_argument("--scan", nargs=2, type=Path, metavar=("CT", "LABELS"))
+    parser.add_argument("--dataset", type=Path, metavar="RAW")
     options = parser.parse_args()
     use_folder(options.folder)
     # Training on a GPU, nnUNetv2_train also gives torch one thread.
     os.environ.update(nnUNet_n_proc_DA=str(CORES), OMP_NUM_THREADS="1")
     if options.scan:
         prepare(options.folder, *options.scan)
+    if options.dataset:
+        link(options.folder, options.dataset.resolve())
     if options.step:
         with (options.folder / "log.txt").open("a") as log, redirect_stdout(log):
             lines = {"start": start, "rate": rate}[options.step](options.folder)

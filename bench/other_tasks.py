@@ -13,12 +13,12 @@ import numpy as np
 
 from bench.check import Mismatch
 from bench.engines import ENGINES, FEW_THREADS, PROCESSES, _Batches
-from bench.job import CORES, DEGREES, WINDOW, Batch, Contender, Figures, Job, Scenario, Work
+from bench.job import CORES, DEGREES, SOFT_TISSUE, Batch, Contender, Figures, Job, Scenario, Work
 from bench.measure import _consume
 from bench.pipelines import _per_thread, window
 
-CANDIDATES = Work(batch=32, window=True, size=(32, 32, 32))
-VIEWS = Work(batch=4, window=True, size=(64, 64, 64))
+CANDIDATES = Work(batch=32, window=SOFT_TISSUE, size=(32, 32, 32))
+VIEWS = Work(batch=4, window=SOFT_TISSUE, size=(64, 64, 64))
 _POINTS, _GAMMA, _NOISE = 20_000, (0.7, 1.5), 0.1
 
 Transform = Callable[[Any], Any]
@@ -37,7 +37,7 @@ def ours(job: Job) -> Iterator[Batch]:
     from asyncslice import AsyncSliceLoader, SliceDataset, View, augment
 
     store = job.cohort.folder / job.settings["form"]
-    dataset = SliceDataset(store, fields=["image"], size=job.size, normalize=WINDOW)
+    dataset = SliceDataset(store, fields=["image"], size=job.size, normalize=SOFT_TISSUE)
     if job.work == CANDIDATES:
         ids = job.cohort.ids
         table = [{"patient": ids[p], "x": x, "y": y, "z": z} for p, z, y, x in points(job).tolist()]
@@ -60,7 +60,8 @@ def _volume(job: Job, patient: int) -> Any:
     """A patient as a windowed (1, Z, H, W) tensor; for candidates at 1 mm."""
     import torch
 
-    volume = torch.from_numpy(window(np.load(job.cohort.path("npy", "image", patient))))[None]
+    stored = np.load(job.cohort.path("npy", "image", patient))
+    volume = torch.from_numpy(window(stored, SOFT_TISSUE))[None]
     if job.work == VIEWS:
         return volume
     scale = job.cohort.spacing[::-1]
@@ -162,7 +163,7 @@ def check(job: Job, batches: Iterator[Batch]) -> None:
         around = [
             job.cohort.slice("image", p, z)[y - 2 : y + 2, x - 2 : x + 2] for p, z, y, x in places
         ]
-        expected, same = window(np.array(around)).mean(axis=(1, 2)), np.array(False)
+        expected, same = window(np.array(around), SOFT_TISSUE).mean(axis=(1, 2)), np.array(False)
     if same.any() or not np.corrcoef(found, expected)[0, 1] > 0.8:
         raise Mismatch("Its samples do not show the places that they should, or are not augmented.")
 

@@ -8,7 +8,7 @@ import numpy as np
 import asyncslice
 from asyncslice import AsyncSliceLoader, SliceDataset, augment
 from bench.cohorts import FIELDS, slow_load
-from bench.job import DEGREES, SCALES, WINDOW, Job, python_loop
+from bench.job import DEGREES, SCALES, Job, python_loop
 
 
 def stored(job: Job) -> AsyncSliceLoader:
@@ -61,7 +61,7 @@ def prepared(job: Job, samples: SliceDataset) -> SliceDataset:
 
 
 def _options(job: Job) -> dict[str, Any]:
-    values = {"normalize": WINDOW}
+    values = {"normalize": job.work.window}
     if not job.work.window:
         values = {"dtypes": {"image": "int16", "label": "uint8"}}
     return values | {"size": job.size if job.work.augment == "nnunet" else job.work.size}

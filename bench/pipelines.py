@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from bench.cohorts import FIELDS
-from bench.job import DEGREES, SCALES, WINDOW, Job, python_loop
+from bench.job import DEGREES, SCALES, Job, python_loop
 from bench.readers import READERS, npy
 
 Keys = list[tuple[int, int]]
@@ -27,9 +27,9 @@ cv2.setNumThreads(0)  # Workers or threads already fill the cores.
 MARGIN = 1.6
 
 
-def window(image: np.ndarray) -> np.ndarray:
+def window(image: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
     """Clipping the integers and converting in one OpenCV call is the quickest way found."""
-    low, high = WINDOW
+    low, high = limits
     rows = image.clip(np.int16(low), np.int16(high)).reshape(-1, image.shape[-1])
     scaled = cv2.addWeighted(rows, 1 / (high - low), rows, 0, low / (low - high), dtype=cv2.CV_32F)
     return scaled.reshape(image.shape)
@@ -58,25 +58,25 @@ def region_reader(job: Job) -> Callable[[list[tuple[int, Any]]], Iterator[Pair]]
     return pairs
 
 
-def random_region(job: Job, z: int, margin: float = 1) -> Any:
-    """The slice, a random crop of it, or a patch around it. It stays inside the volume."""
+def random_region(job: Job, patient: int, z: int, margin: float = 1) -> tuple[int, Any]:
+    """The patient and its slice, a random crop of that, or a patch round it inside the volume."""
     if not job.work.size:
-        return z
-    sides = (job.cohort.depth, *job.cohort.shape)[-len(job.size) :]
+        return patient, z
+    sides = job.cohort.sides(patient)[-len(job.size) :]
     sizes = [min(round(size * margin), side) for size, side in zip(job.size, sides, strict=True)]
     starts = [random.randint(0, side - size) for size, side in zip(sizes, sides, strict=True)]
     if len(sizes) == 3:
         starts[0] = min(max(z - sizes[0] // 2, 0), sides[0] - sizes[0])
     box = tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
-    return box if len(box) == 3 else (z, *box)
+    return patient, box if len(box) == 3 else (z, *box)
 
 
 def plain(job: Job) -> Pipeline:
     read = region_reader(job)
 
     def samples(keys: Keys) -> Iterator[Pair]:
-        for image, label in read([(patient, random_region(job, z)) for patient, z in keys]):
-            pair = window(image) if job.work.window else image, label
+        for image, label in read([random_region(job, *key) for key in keys]):
+            pair = window(image, job.work.window) if job.work.window else image, label
             yield python_loop(pair) if job.work.augment == "python" else pair
 
     return samples
@@ -89,18 +89,16 @@ def opencv(job: Job) -> Pipeline:
     def samples(keys: Keys) -> Iterator[Pair]:
         draws = [(random.uniform(-DEGREES, DEGREES), random.uniform(*SCALES)) for _ in keys]
         wanted = [
-            (
-                patient,
-                random_region(job, z, 2**0.5 * math.sin(math.radians(45 + abs(angle))) / scale),
-            )
-            for (patient, z), (angle, scale) in zip(keys, draws, strict=True)
+            random_region(job, *key, 2**0.5 * math.sin(math.radians(45 + abs(angle))) / scale)
+            for key, (angle, scale) in zip(keys, draws, strict=True)
         ]
         for (image, label), (angle, scale) in zip(read(wanted), draws, strict=True):
             centre = (np.array(image.shape[::-1]) - 1) / 2
             matrix = cv2.getRotationMatrix2D(centre, angle, scale)
             matrix[:, 2] += ((width - 1) / 2, (height - 1) / 2) - centre
+            image = window(image, job.work.window)
             yield (
-                cv2.warpAffine(window(image), matrix, (width, height), flags=cv2.INTER_LINEAR),
+                cv2.warpAffine(image, matrix, (width, height), flags=cv2.INTER_LINEAR),
                 cv2.warpAffine(label, matrix, (width, height), flags=cv2.INTER_NEAREST),
             )
 
@@ -130,8 +128,8 @@ def batchgenerators(job: Job) -> Pipeline:
     def samples(keys: Keys) -> Iterator[Pair]:
         draws = [recipe.draw() for _ in keys]
         wanted = [
-            (patient, random_region(job, z, MARGIN if any(draw) else 1))
-            for (patient, z), draw in zip(keys, draws, strict=True)
+            random_region(job, *key, MARGIN if any(draw) else 1)
+            for key, draw in zip(keys, draws, strict=True)
         ]
         return map(recipe, read(wanted), draws)
 
@@ -139,7 +137,7 @@ def batchgenerators(job: Job) -> Pipeline:
 
 
 class _Recipe:
-    """nnU-Net's augmentation in batchgeneratorsv2, with nearest labels."""
+    """nnU-Net's augmentation in batchgeneratorsv2 with nearest labels, or only its warp."""
 
     def __init__(self, job: Job) -> None:
         from batchgeneratorsv2.transforms.intensity import brightness, contrast, gamma
@@ -149,9 +147,10 @@ class _Recipe:
         from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
         from batchgeneratorsv2.transforms.utils.random import RandomTransform
 
+        self.window, self.always = job.work.window, job.work.augment == "affine"
         angle, factor = math.pi if len(job.size) == 2 else math.pi / 6, contrast.BGContrast
         move = partial(spatial.SpatialTransform, job.size, 0, False, mode_seg="nearest")
-        ranges = {"rotation": (-angle, angle), "scaling": (0.7, 1.4)}
+        ranges = {"rotation": (-angle, angle), "scaling": SCALES if self.always else (0.7, 1.4)}
         self.spatial = {
             (turn, scale): move(
                 p_rotation=turn, p_scaling=scale, p_synchronize_scaling_across_axes=1, **ranges
@@ -169,16 +168,19 @@ class _Recipe:
             (gamma.GammaTransform(factor((0.7, 1.5)), 0, False, 1, 1), 0.3),
         ]
         mirror = mirroring.MirrorTransform(tuple(range(len(job.size))))
-        self.rest = ComposeTransforms([*(RandomTransform(*chance) for chance in chances), mirror])
+        rest = [*(RandomTransform(*chance) for chance in chances), mirror]
+        self.rest = ComposeTransforms([] if self.always else rest)
 
     def draw(self) -> tuple[bool, bool]:
         """Whether to rotate, and whether to scale."""
-        return random.random() < 0.2, random.random() < 0.2
+        chance = 1 if self.always else 0.2
+        return random.random() < chance, random.random() < chance
 
     def __call__(self, pair: Pair, draw: tuple[bool, bool]) -> Pair:
         import torch
 
-        image, label = (torch.from_numpy(array)[None] for array in (window(pair[0]), pair[1]))
+        arrays = window(pair[0], self.window), pair[1]
+        image, label = (torch.from_numpy(array)[None] for array in arrays)
         sample = {"image": image, "segmentation": label}
         done = self.rest(**(self.spatial[draw](**sample) if any(draw) else sample))
         return done["image"][0].numpy(), done["segmentation"][0].numpy()
@@ -191,14 +193,14 @@ def monai(job: Job) -> Pipeline:
 
     data.set_track_meta(False)
     cohort, read, whole = job.cohort, npy(job), len(job.size) == 3
-    places = [slice(None)] if whole else range(cohort.depth)
 
     def load(key: tuple[int, Any]) -> dict[str, Any]:
         image, label = read([(field, *key) for field in FIELDS])
-        image = window(image) if job.work.window else image.copy()
+        image = window(image, job.work.window) if job.work.window else image.copy()
         return {"image": torch.from_numpy(image)[None], "label": torch.tensor(label)[None]}
 
-    items = list(product(range(cohort.patients), places))
+    items = [(p, slice(None)) for p in range(cohort.patients)] if whole else cohort.slices
+    position = {key: number for number, key in enumerate(cohort.slices)}
     loading = transforms.Compose([transforms.Lambda(load, track_meta=False)], map_items=False)
     cached = data.CacheDataset(items, loading, copy_cache=False, progress=False)
     augment = _per_thread(
@@ -207,7 +209,7 @@ def monai(job: Job) -> Pipeline:
 
     def samples(keys: Keys) -> Iterator[Pair]:
         for patient, z in keys:
-            done = augment(cached[patient if whole else patient * cohort.depth + z])
+            done = augment(cached[patient if whole else position[patient, z]])
             yield done["image"][0].numpy(), done["label"][0].numpy()
 
     return samples
@@ -267,6 +269,9 @@ def torchio(job: Job) -> Pipeline:
     def samples(keys: Keys) -> Iterator[Pair]:
         for patch in (take(0) for _ in keys):
             image, label = (patch[field].numpy()[0] for field in FIELDS)
-            yield recipe((image, label), recipe.draw()) if recipe else (window(image), label)
+            if recipe:
+                yield recipe((image, label), recipe.draw())
+            else:
+                yield window(image, job.work.window), label
 
     return samples

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,7 +12,7 @@ from bench.runner import speed
 from bench.scenarios import SCENARIOS
 
 Entry = dict[str, Any]
-HEADLINE = ("loading", "augmentation", "patches")
+SWEPT, VARIED = ("patches", "augmentation", "loading"), ("varied-patches", "varied-slices")
 KINDS = ("compressed", "uncompressed")
 # How each figure is worded, and the groups whose tables in the manual show it.
 _NOTES = {
@@ -80,34 +81,40 @@ def fill(page: Path, results: Entry) -> None:
 
 
 def plot(results: Entry, path: Path) -> None:
-    """The headline table as bars, with the rounds' range as whiskers."""
+    """The two headline tables as bars, with the rounds' range as whiskers."""
     from matplotlib.figure import Figure
 
-    scenarios = _groups(results, *HEADLINE)
-    figure = Figure((10, 1.2 + 0.5 * len(scenarios)), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    for axes, kind in zip(panels, KINDS, strict=True):
-        for name, shift, colour in (("lz4", -0.19, "#0072b2"), ("delta", 0.19, "#e69f00")):
-            for row, scenario in enumerate(scenarios):
-                ours, peer = _measured(scenario).get(name), fastest(scenario, kind)
-                if ours and peer:
-                    found = ratios(ours, peer)
-                    middle, y = median(found), row + shift
-                    axes.barh(y, middle, 0.36, color=colour, label=name)
-                    axes.plot([min(found), max(found)], [y, y], color="0.2", linewidth=0.8)
-                    label = f" {middle:.{1 if middle >= 1 else 2}f}x"
-                    axes.annotate(label, (max(*found, 1), y), va="center", fontsize=9)
-        axes.axvline(1, color="0.4", linewidth=0.8, linestyle="--")
-        axes.set_title(f"over the fastest peer on {kind} data", fontsize=11)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.margins(x=0.12)
-    panels[0].set_yticks(range(len(scenarios)), [scenario["title"] for scenario in scenarios])
-    panels[0].invert_yaxis()
-    handles, labels = panels[0].get_legend_handles_labels()
+    cohorts = {"CT-512": _groups(results, *SWEPT), "varied scans": _groups(results, *VARIED)}
+    rows = [max(len(scenarios), 1) for scenarios in cohorts.values()]
+    figure = Figure((10, 1.4 + 0.42 * sum(rows)), layout="constrained")
+    grid = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=rows)
+    for panels, (cohort, scenarios) in zip(grid, cohorts.items(), strict=True):
+        for axes, kind in zip(panels, KINDS, strict=True):
+            _bars(axes, scenarios, kind)
+            axes.set_title(f"{cohort}, over the fastest {kind} peer", fontsize=11)
+        panels[0].set_yticks(range(len(scenarios)), [scenario["title"] for scenario in scenarios])
+        panels[0].invert_yaxis()
+    handles, labels = grid[0, 0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     figure.legend(legend.values(), legend, title="store", loc="outside right upper", frameon=False)
     figure.supxlabel(f"times as fast, on {results['machine']['cores']} cores", fontsize=10)
     figure.savefig(path, dpi=120)
+
+
+def _bars(axes: Any, scenarios: list[Entry], kind: str) -> None:
+    for name, shift, colour in (("lz4", -0.19, "#0072b2"), ("delta", 0.19, "#e69f00")):
+        for row, scenario in enumerate(scenarios):
+            ours, peer = _measured(scenario).get(name), fastest(scenario, kind)
+            if ours and peer:
+                found = ratios(ours, peer)
+                middle, y = median(found), row + shift
+                axes.barh(y, middle, 0.36, color=colour, label=name)
+                axes.plot([min(found), max(found)], [y, y], color="0.2", linewidth=0.8)
+                label = f" {middle:.{1 if middle >= 1 else 2}f}x"
+                axes.annotate(label, (max(*found, 1), y), va="center", fontsize=9)
+    axes.axvline(1, color="0.4", linewidth=0.8, linestyle="--")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.12)
 
 
 def _machine(results: Entry) -> str:
@@ -120,9 +127,9 @@ def _machine(results: Entry) -> str:
     )
 
 
-def _headline(results: Entry) -> str:
+def _headline(groups: tuple[str, ...], results: Entry) -> str:
     rows = []
-    for scenario in _groups(results, *HEADLINE):
+    for scenario in _groups(results, *groups):
         entries, row = _measured(scenario), [scenario["title"]]
         for peer in (fastest(scenario, kind) for kind in KINDS):
             row += [_ratio(entries.get(name), peer) for name in ("lz4", "delta")]
@@ -163,7 +170,7 @@ def _listing(group: str) -> Callable[[Entry], str]:
 
 def _costs(results: Entry) -> str:
     rows = []
-    for scenario in _groups(results, *HEADLINE):
+    for scenario in _groups(results, *SWEPT):
         if ours := _measured(scenario).get("lz4"):
             cost = median(figures["batch_cpu_us"] for figures in ours["rounds"])
             memory = max(figures["worker_mb"] for figures in ours["rounds"])
@@ -172,19 +179,30 @@ def _costs(results: Entry) -> str:
     return _table(["", "worker, MB", "µs a batch", "estimated limit, samples/s"], rows)
 
 
-def _sizes(results: Entry) -> str:
-    entries = _measured(results["scenarios"].get("stored", {"contenders": {}}))
+def _sizes(scenario: str, results: Entry) -> str:
+    entries = _measured(results["scenarios"].get(scenario, {"contenders": {}}))
     names = {"lz4": "lz4", "delta": "delta", "blosc2": "Blosc2", "npy": "uncompressed"}
     sizes = [f"{names[n]} {entries[n]['disk_mb']:.0f} MB" for n in names if n in entries]
     return sizes and f"On disk: {', '.join(sizes)}."
+
+
+def _against_baseline(results: Entry) -> str:
+    rows = []
+    for scenario in results["scenarios"].values():
+        entries = _measured(scenario, baseline=True)
+        gains = [_ratio(entries.get(name), entries.get(name + SUFFIX)) for name in ("lz4", "delta")]
+        if any(gains):
+            rows.append([scenario["title"], *gains])
+    return _table(["", "lz4", "delta"], rows)
 
 
 def _groups(results: Entry, *groups: str) -> list[Entry]:
     done = results["scenarios"]
     return [
         done[name]
+        for group in groups
         for name, scenario in SCENARIOS.items()
-        if scenario.group in groups and name in done
+        if scenario.group == group and name in done
     ]
 
 
@@ -253,10 +271,13 @@ def _table(heads: list[str], rows: list[list[str]]) -> str:
 
 _BLOCKS: dict[str, Callable[[Entry], str]] = {
     "machine": _machine,
-    "headline": _headline,
+    "headline": partial(_headline, SWEPT),
+    "varied": partial(_headline, VARIED),
+    "baseline": _against_baseline,
     "costs": _costs,
-    "sizes": _sizes,
-    **{group: _matrix(group) for group in (*HEADLINE, "tasks")},
+    "sizes": partial(_sizes, "stored"),
+    "varied-sizes": partial(_sizes, "varied-window"),
+    **{group: _matrix(group) for group in (*SWEPT, *VARIED, "tasks")},
     **{
         group: _listing(group)
         for group in ("reading", "training", "growth", "conversion", "writing", "read-once")

@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from bench import baseline
+from bench import baseline, copies
 from bench.check import Mismatch
-from bench.cohorts import open_cohort
+from bench.cohorts import VARIED, has_varied, open_cohort
 from bench.job import CORES, Contender, Figures, Job, Scenario, Skip
 from bench.measure import warm
 
@@ -149,6 +149,8 @@ class Runner:
         """A job for each combination of settings, with its copy of the cohort written."""
         if missing := [name for name in contender.needs if not _is_installed(name)]:
             raise Skip(f"{missing[0]} is not installed")
+        if scenario.work.cohort == VARIED and not has_varied(self.data):
+            raise Skip("no scans were given with --varied")
         jobs = []
         for values in product(*contender.choices.values()):
             settings = dict(zip(contender.choices, values, strict=True))
@@ -156,7 +158,7 @@ class Runner:
             if "form" in settings and contender.checkout:
                 cohort = baseline.prepared(contender.checkout, cohort, settings["form"])
             elif "form" in settings:
-                cohort.prepare(settings["form"])
+                copies.prepare(cohort, settings["form"])
             jobs.append(Job(scenario.work, cohort, settings, self.seconds * scenario.length))
         return jobs
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from bench import dali, measure, other_tasks, ours, pipelines, tasks, writing
 from bench.bare_kernel import bare_kernel
+from bench.cohorts import VARIED, Swept, Varied
 from bench.engines import FEW_THREADS, PROCESSES, THREADS, WORKERS, peer
-from bench.job import CORES, Contender, Job, Scenario, Work
+from bench.job import CORES, SOFT_TISSUE, Contender, Job, Scenario, Work
 
 _BEST = [*WORKERS, *THREADS]
 # For peers that are slow to try. One whose samples cost much never gains from a single core.
@@ -33,6 +34,7 @@ def _peer(
 ) -> Contender:
     kind = "uncompressed" if {"npy", "nii"} & set(forms.split()) else "compressed"
     needs += ("blosc2",) if "b2nd" in forms else ()
+    needs += ("nnunetv2",) if "b2nd-3d" in forms else ()  # Its rule gives the layout.
     choices |= {"engine": engines} | ({"form": forms.split()} if forms else {})
     return Contender(title, kind, partial(peer, pipeline), choices, needs)
 
@@ -125,9 +127,9 @@ def _once(group: str, title: str, cohort: str, contenders: dict[str, Contender])
     return Scenario(group, title, Work(cohort), contenders, measure.once, rounds=5)
 
 
-WINDOWED = Work(window=True)
+WINDOWED = Work(window=SOFT_TISSUE)
 ROTATED = replace(WINDOWED, augment="affine")
-PATCHES = replace(WINDOWED, batch=2, size=(96, 96, 96), passes=10)
+PATCHES = replace(WINDOWED, batch=2, size=Swept.patch, passes=10)
 IN_TURN = Work(shuffle=False, passes=1)
 _COUNTS = sorted({2**power for power in range(CORES.bit_length())} | {CORES})
 _convert = partial(_task, build=tasks.convert, form="nii.gz")
@@ -181,7 +183,7 @@ SCENARIOS = {
         "patches",
         "96³, rotate and scale",
         replace(PATCHES, augment="affine"),
-        OURS | MONAI | DALI,
+        OURS | RECIPE("b2nd-3d") | MONAI | DALI,
         2,
     ),
     "patch-cold": Scenario(
@@ -348,5 +350,29 @@ SCENARIOS = {
         measure.untimed,
         rounds=1,
     ),
+}
+
+
+def _varied(name: str, title: str, size: tuple[int, ...], batch: int) -> Scenario:
+    """A headline scenario on real scans. Their shapes differ, so every sample is a crop."""
+    like = SCENARIOS[name]
+    # One window must leave both CT and MR unclipped.
+    work = replace(like.work, cohort=VARIED, window=(-1000, 1600), size=size, batch=batch)
+    # SPDL and Grain only run the memory map's code, and the bare kernel makes no crops.
+    left_out = KERNEL | FRAMEWORKS
+    contenders = {key: each for key, each in like.contenders.items() if key not in left_out}
+    group = "varied-patches" if len(size) == 3 else "varied-slices"
+    return replace(like, group=group, title=title, work=work, contenders=contenders)
+
+
+_varied_patch = partial(_varied, size=Varied.patch, batch=2)
+_varied_slice = partial(_varied, size=Varied.least[1:], batch=32)
+SCENARIOS |= {
+    "varied-patch-nnunet": _varied_patch("patch-nnunet", "patches, nnU-Net's recipe"),
+    "varied-patch-crop": _varied_patch("patch-crop", "patches, plain crops"),
+    "varied-patch-affine": _varied_patch("patch-affine", "patches, rotate and scale"),
+    "varied-window": _varied_slice("window", "slices, plain crops"),
+    "varied-affine": _varied_slice("affine-crop", "slices, rotate and scale"),
+    "varied-nnunet": _varied_slice("nnunet", "slices, nnU-Net's recipe"),
 }
 SCENARIOS |= other_tasks.SCENARIOS | writing.SCENARIOS

@@ -16,7 +16,7 @@ if sys.platform != "linux":
 pytest.importorskip("cv2")
 sys.path.append(str(ROOT))
 
-from bench import check, cohorts, pipelines, report
+from bench import check, cohorts, copies, pipelines, report
 from bench.job import Job, Work
 from bench.scenarios import ROTATED, SCENARIOS
 
@@ -38,7 +38,7 @@ def data(tmp_path):
 def test_the_command_measures_skips_and_refuses_one_wrong_voxel(data):
     pytest.importorskip("torch")
     cohort = cohorts.open_cohort(data, "ct512")
-    cohort.prepare("nii")
+    copies.prepare(cohort, "nii")
     patient, z = divmod(int(Job(Work(), cohort, {}, 0).order()[20]), cohort.depth)
     labels = np.memmap(cohort.path("nii", "label", patient), np.uint8, "r+", 352)
     labels[z * 48 * 48 + 5] += 1
@@ -76,7 +76,7 @@ def blurred(label):
 def test_augmenting_peers_must_do_the_work(data, pipeline, spoil, complaint):
     work = replace(ROTATED, size=(40, 40))
     job = Job(work, cohorts.open_cohort(data, "pair"), {"form": "npy"}, 0)
-    job.cohort.prepare("npy")
+    copies.prepare(job.cohort, "npy")
     pairs = list(pipeline(job)([(1, z) for z in range(check.SAMPLES)]))
     images, labels = (np.stack(field)[:, np.newaxis] for field in zip(*pairs, strict=True))
     with pytest.raises(check.Mismatch, match=complaint) if complaint else nullcontext():
