@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNEL := asyncslice/read/kernel
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint lint-c sanitize test-clang fuzz aarch64 test-newest test-oldest
+.PHONY: demo test lint wheel lint-c sanitize test-clang fuzz aarch64 test-newest test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/asyncslice demo
@@ -16,6 +16,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# The wheel is built from the sdist. LDSHARED keeps this Python's own library path out of it.
+# auditwheel refuses it if it lacks the kernel, or if that needs more than the C library.
+wheel: $(VENV)/requirements
+	rm -rf build/wheel dist
+	LDSHARED="$(CC) -shared" $(BIN)/python -m build --no-isolation --outdir build/wheel
+	$(BIN)/python -m auditwheel repair --patcher none --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
 
 $(VENV)/requirements: requirements-dev.txt requirements-nnunet.txt
 	$(PYTHON) -m venv $(VENV)
