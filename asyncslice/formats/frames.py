@@ -1,11 +1,11 @@
 """Reading the time frames of a file one by one, without unpacking it for each."""
 
-import os
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from asyncslice.formats.scan import Scan
+from asyncslice.formats.stream import file_stamp
 from asyncslice.grid import Array
 
 _HELD_BYTES = 2**30
@@ -28,8 +28,8 @@ def read_frame(scan: Scan, frame: int) -> Array:
     """A frame as (1, z, y, x). A compressed file stays in memory until each frame has been read."""
     if scan.seeks_frames or scan.nbytes > _HELD_BYTES:
         return scan.read_frame(frame)
-    files = ((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, scan.files))
-    key = (*files, scan.unit)  # The same files give other voxels as SUV.
+    # The same files give other voxels as SUV, or at even steps.
+    key = (*((file, file_stamp(file)) for file in scan.files), scan.unit, type(scan))
     with _lock:
         entry = _held.pop(key, None) or _Unpacked(scan.nbytes, set(range(scan.channels)))
         entry.unread.discard(frame)

@@ -1,7 +1,8 @@
-"""Comparing and describing the grids of files."""
+"""Making, comparing and describing the grids of files."""
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from asyncslice.errors import ConversionError
 from asyncslice.grid import Array
 
+# DICOM and ITK count towards the left and the back, and NIfTI towards the right and the front.
+LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 # How far, in voxels, two grids may lie apart at any corner and still count as one. Headers hold
 # float32 or a few decimals, and many tools round the spacing.
 TOLERANCE = 0.1
@@ -27,6 +30,42 @@ _MILLIMETRES = {
     }.items()
     for name in names
 }
+
+
+def make_affine(steps: Array, origin: Array) -> Array:
+    """An affine from each axis's step, as rows. A 2D image gets a third axis of length 1."""
+    affine = np.eye(4)
+    affine[:3, :3] = 0
+    affine[: steps.shape[1], : len(steps)] = steps.T
+    affine[: len(origin), 3] = origin
+    normal = np.cross(affine[:3, 0], affine[:3, 1])
+    if len(steps) == 2 and normal.any():
+        affine[:3, 2] = normal / np.linalg.norm(normal)
+    return affine
+
+
+def spatial_shape(sizes: Sequence[int]) -> tuple[int, int, int]:
+    """(x, y, z) from a file's first sizes. A 2D image is one slice."""
+    x, y, z = (*sizes, 1, 1)[:3] if sizes else (0, 0, 0)
+    return x, y, z
+
+
+def count_channels(path: Path, sizes: Sequence[int]) -> int:
+    """The number of channels that a file's axes beyond x, y and z make."""
+    if len([size for size in sizes if size > 1]) > 1:
+        raise ConversionError(
+            f"{path} has the shape {tuple(sizes)} beyond x, y and z, but only one such axis can "
+            "become channels. Save one file per time point."
+        )
+    return math.prod(sizes)
+
+
+def guessed_axes(
+    path: Path, axes: str, lack: str = "does not say how its axes lie in the body"
+) -> dict[str, str]:
+    """The warning for a file without an orientation, whose axes are taken as `axes`."""
+    warning = f"{path} {lack}. Its axes are taken as {axes}, so left and right may be swapped."
+    return {"no orientation": warning}
 
 
 def is_regular(affine: Array) -> bool:

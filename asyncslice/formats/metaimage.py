@@ -4,68 +4,45 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import SimpleITK
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.impostors import not_a
-from asyncslice.formats.scan import (
+from asyncslice.formats.grids import (
     LPS_TO_RAS,
-    Scan,
     count_channels,
-    detached_file,
-    invalid_header,
+    guessed_axes,
     make_affine,
     spatial_shape,
 )
-from asyncslice.formats.stream import (
-    COPY_AGAIN,
-    HEADER_LIMIT,
-    Stream,
-    check_deflated,
-    cut_in_header,
-    long_header,
-    open_file,
-)
+from asyncslice.formats.refusals import cut_in_header, damaged, invalid_header, not_a
+from asyncslice.formats.scan import Scan
+from asyncslice.formats.stream import Stream, check_deflated, open_file
+from asyncslice.formats.text_header import TextHeader, detached_file, header_lines
 from asyncslice.grid import Array
 
 _LAST_FIELD = "ElementDataFile"
 _DIRECTION_FIELDS = {"TransformMatrix", "Rotation", "Orientation"}
 _ORIGIN_FIELDS = {"Offset", "Position", "Origin"}
-
-
-class _Header(NamedTuple):
-    """A header's fields, and the byte at which they end."""
-
-    fields: dict[str, str]
-    end: int
+_TRUE = ("T", "t", "1")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _MetaImage(Scan):
-    """A MetaImage whose voxels begin at byte `start` of `data_path`."""
-
-    data_path: Path
-    start: int
-    is_compressed: bool
-
-    @property
-    def files(self) -> list[Path]:
-        return list(dict.fromkeys([self.path, self.data_path]))
+    stream: Stream
 
     def read(self) -> Array:
-        if self.is_compressed:
+        if self.stream.compression != "none":
             # ITK only prints a remark about a damaged stream, and returns whatever it has.
-            check_deflated(self.data_path, self.start, self.nbytes)
+            check_deflated(self.stream.path, self.stream.start, self.nbytes)
         try:
             image = _reader(self.path).Execute()
         except RuntimeError as error:
             if "allocate" in str(error):
                 raise MemoryError from error
-            problem = f"is truncated or corrupt ({_cause(error)})"
-            raise ConversionError(f"{self.data_path} {problem}. {COPY_AGAIN}") from error
+            raise damaged(self.stream.path, f"is truncated or corrupt ({_cause(error)})") from error
         voxels: Array = SimpleITK.GetArrayFromImage(image)
         if image.GetNumberOfComponentsPerPixel() > 1:
             voxels = np.moveaxis(voxels, -1, 0)
@@ -74,8 +51,7 @@ class _MetaImage(Scan):
 
 def inspect(path: Path) -> Scan:
     """Read the header of a .mha or .mhd file."""
-    fields, end = _read_fields(path)
-    data_path = _data_path(path, fields)
+    fields, data_path, start = read_header(path)
     reader = _reader(path)
     try:
         reader.ReadImageInformation()
@@ -85,31 +61,21 @@ def inspect(path: Path) -> Scan:
         raise invalid_header(path, _cause(error)) from error
     sizes = reader.GetSize()
     steps = np.reshape(reader.GetDirection(), (len(sizes), -1)).T * np.c_[[*reader.GetSpacing()]]
-    warning = (
-        f"{path} does not say how its axes lie in the body. They are taken as LPS, as ITK takes "
-        "them, so left and right may be swapped."
-    )
+    is_compressed = fields.get("CompressedData", "F").startswith(_TRUE)
     scan = _MetaImage(
         path=path,
-        data_path=data_path,
-        start=skipped or (end if data_path == path else 0),
-        is_compressed=fields.get("CompressedData", "F")[:1] in "Tt1",
+        parts=(path, data_path),
+        stream=Stream(data_path, "gzip" if is_compressed else "none", skipped or start),
         shape=spatial_shape(sizes),
         channels=count_channels(path, [*sizes[3:], reader.GetNumberOfComponents()]),
         dtype=SimpleITK.GetArrayViewFromImage(sample).dtype,
         affine=LPS_TO_RAS @ make_affine(steps[:3, :3], np.array(reader.GetOrigin()[:3])),
         placed=bool(fields.keys() & (_DIRECTION_FIELDS | _ORIGIN_FIELDS)),
-        warnings={} if fields.keys() & _DIRECTION_FIELDS else {"no orientation": warning},
+        warnings={} if fields.keys() & _DIRECTION_FIELDS else guessed_axes(path, "LPS"),
     )
-    is_text = fields.get("BinaryData", "T")[:1] not in "Tt1"
-    stream = Stream(data_path, "gzip" if scan.is_compressed else "none", scan.start)
-    stream.check_capacity(0, scan.nbytes // (scan.dtype.itemsize if is_text else 1))
+    is_text = not fields.get("BinaryData", "T").startswith(_TRUE)
+    scan.stream.check_capacity(0, scan.nbytes // (scan.dtype.itemsize if is_text else 1))
     return scan
-
-
-def data_files(path: Path) -> list[Path]:
-    """The file, and the one with its voxels if they are detached."""
-    return list(dict.fromkeys([path, _data_path(path, _read_fields(path).fields)]))
 
 
 def _reader(path: Path) -> Any:
@@ -122,28 +88,23 @@ def _reader(path: Path) -> Any:
     return reader
 
 
-def _read_fields(path: Path) -> _Header:
+def read_header(path: Path) -> TextHeader:
     """Parse the header here too, since ITK does not tell where the voxels are."""
     fields: dict[str, str] = {}
     with open_file(path) as file:
         if not re.match(rb"\s*\w+\s*(=|$)", start := file.read(512)):
             raise not_a("a MetaImage", path, start)
-        file.seek(0)
-        while _LAST_FIELD not in fields:
-            if not (line := file.readline(HEADER_LIMIT)):
-                raise cut_in_header(path)
-            if file.tell() > HEADER_LIMIT:
-                raise long_header(path)
-            key, _, value = os.fsdecode(line).partition("=")
+        for line in header_lines(path, file):
+            key, _, value = line.partition("=")
             fields[key.strip()] = value.strip()
-        return _Header(fields, file.tell())
-
-
-def _data_path(path: Path, fields: dict[str, str]) -> Path:
-    name = fields[_LAST_FIELD]
-    if name != "LOCAL" and "LOCAL".startswith(name):
+            if _LAST_FIELD in fields:
+                break
+        name = fields.get(_LAST_FIELD, "")
+        if name.upper() == "LOCAL":
+            return TextHeader(fields, path, file.tell())
+    if "LOCAL".startswith(name):
         raise cut_in_header(path)
-    return path if name.upper() == "LOCAL" else detached_file(path, name)
+    return TextHeader(fields, detached_file(path, name))
 
 
 def _cause(error: Exception) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader
 
-from asyncslice.formats.impostors import not_a
-from asyncslice.formats.scan import PackedScan, Scan, invalid_header
-from asyncslice.formats.stream import Stream, cut_in_header
+from asyncslice.formats.grids import guessed_axes
+from asyncslice.formats.refusals import cut_in_header, invalid_header, not_a
+from asyncslice.formats.scan import PackedScan, Scan
+from asyncslice.formats.stream import Stream
 
 # Version 1, in four bytes. FreeSurfer puts what the volume is for, such as labels, in the middle.
 _VERSION = re.compile(rb"\0..\x01", re.DOTALL)
@@ -32,7 +33,6 @@ def inspect(path: Path) -> Scan:
         raise invalid_header(path, f"no voxel type has the code {error}") from error
     x, y, z, frames = header["dims"].tolist()
     placed = any(start[_HAS_ORIENTATION])
-    warning = f"{path} has no orientation. Its axes are taken as nibabel takes them."
     with np.errstate(all="ignore"):
         affine = header.get_affine().astype(np.float64)
     return PackedScan(
@@ -44,10 +44,5 @@ def inspect(path: Path) -> Scan:
         dtype=dtype,
         affine=affine,
         placed=placed,
-        warnings={} if placed else {"no orientation": warning},
+        warnings={} if placed else guessed_axes(path, "nibabel takes them"),
     )
-
-
-def data_files(path: Path) -> list[Path]:
-    """The scan's files, of which there is one."""
-    return [path]

@@ -4,9 +4,9 @@ import os
 import re
 import struct
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
-
-from asyncslice.formats.nifti.names import pair_files
+from typing import NamedTuple
 
 _EXTENSION = re.compile(
     r"\.(?:(?P<zarr>(?:ome\.|nii\.)?zarr)"
@@ -26,6 +26,13 @@ _ZARR_METADATA = {"zarr.json", ".zgroup", ".zarray"}
 _STORE_CATALOG = "catalog.jsonl"
 # An export's folder may begin with an index, a viewer or a few notes.
 _SNIFFED = 8
+
+
+class Pair(NamedTuple):
+    """The files that hold a NIfTI scan's header and its voxels."""
+
+    header: Path
+    voxels: Path
 
 
 def extension(name: str) -> str:
@@ -50,10 +57,23 @@ def is_unreadable(name: str) -> bool:
     return name.lower().endswith(_UNREADABLE)
 
 
+def pair_files(path: Path) -> Pair:
+    """A scan's .hdr and .img files, or its single file twice."""
+    kind = extension(path.name)[:4].lower()
+    return Pair(
+        _sibling(path, ".hdr") if kind == ".img" else path,
+        _sibling(path, ".img") if kind == ".hdr" else path,
+    )
+
+
 def is_scan(path: Path) -> bool:
     """Whether `inspect` takes a path. The .img of a pair is left to its .hdr."""
     if os.path.isdir(path):  # noqa: PTH112 (os.path's never raises)
-        return is_scan_folder(path, _entries(path))
+        try:
+            names = os.listdir(path)  # noqa: PTH208
+        except OSError:
+            return False
+        return is_zarr_image(path, names) or holds_dicom(path, names)
     if format_name(path.name) == "nifti":
         header = pair_files(path).header
         return header == path or not header.exists()
@@ -63,7 +83,7 @@ def is_scan(path: Path) -> bool:
 def is_scan_folder(path: Path, names: Iterable[str]) -> bool:
     """Whether a folder with these entries, hidden ones too, is a Zarr image or a DICOM series."""
     names = list(names)
-    return is_zarr_image(path, names) or _holds_dicom(path, names)
+    return is_zarr_image(path, names) or holds_dicom(path, names)
 
 
 def is_zarr_image(path: Path, names: Iterable[str]) -> bool:
@@ -71,15 +91,13 @@ def is_zarr_image(path: Path, names: Iterable[str]) -> bool:
     metadata = _ZARR_METADATA.intersection(names)
     if not metadata or (path / _STORE_CATALOG).exists():
         return False
-    start = _read_start(path / ("zarr.json" if "zarr.json" in metadata else ".zattrs"), 1 << 20)
+    start = read_start(path / ("zarr.json" if "zarr.json" in metadata else ".zattrs"), 1 << 20)
     return b'"multiscales"' in start or b'"bioformats2raw.layout"' in start
 
 
 def is_dicom(path: Path) -> bool:
-    """Whether a file's content is DICOM, or a folder directly holds such files."""
-    if os.path.isdir(path):  # noqa: PTH112
-        return _holds_dicom(path, _entries(path))
-    start = _read_start(path, 132)
+    """Whether a file's content is DICOM."""
+    start = read_start(path, 132)
     if start[128:] == b"DICM":
         return True
     if len(start) < 132:
@@ -90,24 +108,26 @@ def is_dicom(path: Path) -> bool:
     return group in (2, 8) and element <= 0x20 and is_element
 
 
-def _holds_dicom(folder: Path, names: Iterable[str]) -> bool:
+def holds_dicom(folder: Path, names: Iterable[str]) -> bool:
+    """Whether a folder with these entries directly holds DICOM files."""
     candidates = (
         folder / name
         for name in sorted(names, key=lambda name: (format_name(name) != "dicom", name))
         if format_name(name) in (None, "dicom") and name[0] != "." and name.upper() != "DICOMDIR"
     )
-    files = filter(os.path.isfile, candidates)
-    return any(is_dicom(file) for _, file in zip(range(_SNIFFED), files, strict=False))
+    return any(map(is_dicom, islice(filter(os.path.isfile, candidates), _SNIFFED)))
 
 
-def _entries(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)  # noqa: PTH208
-    except OSError:
-        return []
+def _sibling(path: Path, kind: str) -> Path:
+    compression = extension(path.name)[4:]
+    endings = [kind + compression, kind, kind + ".gz"]
+    candidates = [
+        path.with_name(stem(path.name) + ending) for ending in [*endings, *map(str.upper, endings)]
+    ]
+    return next(filter(Path.exists, candidates), candidates[0])
 
 
-def _read_start(path: Path, size: int) -> bytes:
+def read_start(path: Path, size: int) -> bytes:
     """A file's first bytes, or none if it cannot be read. Its reader will say why."""
     try:
         if path.is_file():

@@ -8,34 +8,23 @@ import sys
 from bisect import bisect
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import nrrd
 import numpy as np
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.grids import millimetres
-from asyncslice.formats.impostors import not_a
-from asyncslice.formats.scan import (
-    PackedScan,
-    Scan,
-    Segment,
-    complex_data,
+from asyncslice.formats.grids import (
     count_channels,
-    detached_file,
-    invalid_header,
+    guessed_axes,
     make_affine,
+    millimetres,
     spatial_shape,
 )
-from asyncslice.formats.stream import (
-    COPY_AGAIN,
-    HEADER_LIMIT,
-    Compression,
-    Stream,
-    cut_in_header,
-    long_header,
-    open_file,
-)
+from asyncslice.formats.refusals import complex_data, cut_in_header, damaged, not_a, parsing
+from asyncslice.formats.scan import PackedScan, Scan, Segment
+from asyncslice.formats.stream import HEADER_LIMIT, Compression, Stream, open_file
+from asyncslice.formats.text_header import TextHeader, detached_file, header_lines
 from asyncslice.grid import Array
 
 Header = dict[str, Any]
@@ -56,15 +45,7 @@ _FIELDS = {
         *("axis mins", "axis maxs", "centerings"),
     )
 } | {"centers": "centerings"}
-_CASELESS_VALUES = (
-    "type",
-    "encoding",
-    "endian",
-    "space",
-    "space directions",
-    "kinds",
-    "centerings",
-)
+_CASELESS = ("type", "encoding", "endian", "space", "space directions", "kinds", "centerings")
 _TEXT = ("ascii", "text", "txt")
 _LPS = (-1, -1, 1)
 _TO_RAS = {
@@ -73,28 +54,6 @@ _TO_RAS = {
     **dict.fromkeys(("left-posterior-superior", "lps", "lpst"), _LPS),
 }
 _SPATIAL_KINDS = ("domain", "space", "none", "???")
-_ERRORS = (nrrd.NRRDError, ValueError, KeyError, IndexError, OverflowError)
-
-
-class _ParsedHeader(NamedTuple):
-    """A header's fields, and the byte at which they end."""
-
-    fields: Header
-    end: int
-
-
-class _Grid(NamedTuple):
-    """The axes that run through space, and their affine in the file's own space."""
-
-    axes: list[int]
-    affine: Array
-
-
-class _AxisScale(NamedTuple):
-    """An axis's step, and the centre of its first sample, in millimetres."""
-
-    step: float
-    origin: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,22 +61,16 @@ class _TextScan(Scan):
     """Voxels that are written out as numbers."""
 
     fields: Header
-    data_path: Path
-    start: int
+    stream: Stream
     channel_axis: int
 
-    @property
-    def files(self) -> list[Path]:
-        return list(dict.fromkeys([self.path, self.data_path]))
-
     def read(self) -> Array:
-        with open_file(self.data_path) as file:
-            file.seek(self.start)
+        with open_file(self.stream.path) as file:
+            file.seek(self.stream.start)
             try:
                 voxels = nrrd.read_data(self.fields, file, index_order="C")
-            except _ERRORS as error:
-                problem = f"is truncated or corrupt ({error})"
-                raise ConversionError(f"{self.data_path} {problem}. {COPY_AGAIN}") from error
+            except (nrrd.NRRDError, ValueError, OverflowError) as error:
+                raise damaged(self.stream.path, f"is truncated or corrupt ({error})") from error
         shape = list(self.shape[::-1])
         shape.insert(self.channel_axis, self.channels)
         return np.moveaxis(np.asarray(voxels).reshape(shape), self.channel_axis, 0)
@@ -125,40 +78,30 @@ class _TextScan(Scan):
 
 def inspect(path: Path) -> Scan:
     """Read the header of a .nrrd or .nhdr file."""
-    header, end = _read_header(path)
-    try:
-        return _interpret(path, header, end)
-    except _ERRORS as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise invalid_header(path, cause) from error
+    with parsing(path):
+        return _interpret(path, *read_header(path))
 
 
-def data_files(path: Path) -> list[Path]:
-    """The file, and the one with its voxels if they are detached."""
-    return list(dict.fromkeys([path, _data_path(path, _read_header(path).fields)]))
-
-
-def _read_header(path: Path) -> _ParsedHeader:
+def read_header(path: Path) -> TextHeader:
+    """Parse the header, without judging its fields."""
     lines: list[str] = []
     with open_file(path) as file:
         if not (start := file.read(512)).startswith(b"NRRD"):
             raise not_a("an NRRD", path, start)
-        file.seek(0)
-        while (line := file.readline(HEADER_LIMIT)).strip():
-            # Given bytes, pynrrd would drop the letters of a segment's name that are not ASCII.
-            text = os.fsdecode(line)
-            lines.append(_in_usual_spelling(text) if lines else text)
-            if re.match(r"data file: *LIST\b", lines[-1]):
-                break  # The lines that follow are file names.
-            if file.tell() > HEADER_LIMIT:
-                raise long_header(path)
+        for line in header_lines(path, file):
+            lines.append(_in_usual_spelling(line) if lines else line)
+            # The lines that follow a LIST are file names.
+            if not line.strip() or re.match(r"data file: *LIST\b", lines[-1]):
+                break
         end = file.tell()
-    if not (line or any(text.startswith("data file:") for text in lines)):
+    if lines[-1].strip() and not any(line.startswith("data file:") for line in lines):
         raise cut_in_header(path)
-    try:
-        return _ParsedHeader(dict(nrrd.read_header(lines)), end)
-    except _ERRORS as error:
-        raise invalid_header(path, error) from error
+    with parsing(path):
+        # Given bytes, pynrrd would drop the letters of a segment's name that are not ASCII.
+        fields = dict(nrrd.read_header(lines))
+    if "data file" in fields:
+        return TextHeader(fields, detached_file(path, fields["data file"]))
+    return TextHeader(fields, path, end)
 
 
 def _in_usual_spelling(line: str) -> str:
@@ -170,46 +113,42 @@ def _in_usual_spelling(line: str) -> str:
         return line
     if (field := _FIELDS.get(name.lower().replace(" ", ""))) is None:
         return "#"
-    return f"{field}:{value.lower() if field in _CASELESS_VALUES else value}"
+    return f"{field}:{value.lower() if field in _CASELESS else value}"
 
 
-def _interpret(path: Path, header: Header, end: int) -> Scan:
+def _interpret(path: Path, header: Header, data_path: Path, start: int) -> Scan:
     sizes = header["sizes"].tolist()
     if len(sizes) != header["dimension"]:
         raise ValueError(f"{header['dimension']} dimensions, but the sizes {sizes}")
-    if any(kind == "complex" for kind in header.get("kinds", ())):
+    if "complex" in header.get("kinds", ()):
         raise complex_data(path)
-    axes, affine = _grid(path, header, len(sizes))
+    axes = _spatial_axes(header)
     others = [axis for axis in range(len(sizes)) if axis not in axes]
     channel_axis = max(others, key=sizes.__getitem__, default=len(sizes))
     signs = _TO_RAS.get(header.get("space", "").removesuffix("-time"))
-    warning = (
-        f"{path} names no anatomical space. Its axes are taken as LPS, as ITK takes them, so left "
-        "and right may be swapped."
-    )
     channels = count_channels(path, [sizes[axis] for axis in others])
     segments = _segments(header, channels)
     facts: dict[str, Any] = {
         "path": path,
+        "parts": (path, data_path),
         "shape": spatial_shape([sizes[axis] for axis in axes]),
         "channels": channels,
         "channel_axis": 3 - bisect(axes, channel_axis) if others else 0,
         "dtype": _voxel_type(header),
-        "affine": np.diag([*(signs or _LPS), 1]) @ affine,
+        "affine": np.diag([*(signs or _LPS), 1]) @ _affine(path, header, axes),
         "placed": "space directions" in header,
         "segments": segments,
         "is_segmentation": bool(segments),
-        "warnings": {} if signs else {"no orientation": warning},
+        "warnings": {} if signs else guessed_axes(path, "LPS", "names no anatomical space"),
     }
-    data_path, encoding = _data_path(path, header), header["encoding"]
-    start = _skip_lines(data_path, header, end if data_path == path else 0)
-    offset = header.get("byte skip", 0)
+    start = _skip_lines(data_path, header, start)
+    encoding, offset = header["encoding"], header.get("byte skip", 0)
     if offset < (0 if encoding in _TEXT else -1):
         raise ValueError(f"a byte skip of {offset}")
     if encoding in _TEXT:
         fields = {key: header[key] for key in ("type", "dimension", "sizes", "encoding")}
-        text = _TextScan(fields=fields, data_path=data_path, start=start + offset, **facts)
-        Stream(data_path, "none").check_capacity(0, text.nbytes // text.dtype.itemsize)
+        text = _TextScan(fields=fields, stream=Stream(data_path, "none", start + offset), **facts)
+        text.stream.check_capacity(0, text.nbytes // text.dtype.itemsize)
         return text
     if encoding not in _COMPRESSIONS:
         raise ConversionError(
@@ -223,41 +162,51 @@ def _interpret(path: Path, header: Header, end: int) -> Scan:
     return scan
 
 
-def _grid(path: Path, header: Header, count: int) -> _Grid:
-    kinds = header.get("kinds", ["domain"] * count)
-    axes = [axis for axis in range(count) if kinds[axis] in _SPATIAL_KINDS]
+def _spatial_axes(header: Header) -> list[int]:
+    count = header["dimension"]
     if "space directions" not in header:
-        axes = axes[:3]
-        steps, origin = (
-            np.array([_axis_scale(path, header, axis) for axis in axes]).reshape(-1, 2).T
-        )
-        return _Grid(axes, make_affine(np.diag([*steps, 1][: max(len(axes), 2)]), origin))
-    # An axis of channels has no direction, and ITK gives time one outside of space.
-    directions = np.nan_to_num(np.asarray(header["space directions"], float)[:, :3])
-    axes = [axis for axis in range(count) if directions[axis].any()]
+        kinds = header.get("kinds", ["domain"] * count)
+        return [axis for axis in range(count) if kinds[axis] in _SPATIAL_KINDS][:3]
+    axes = [axis for axis in range(count) if _directions(header)[axis].any()]
     if not 2 <= len(axes) <= 3:
         raise ValueError(f"{len(axes)} of its axes have a direction in space")
-    affine = make_affine(directions[axes], header.get("space origin", np.zeros(3))[:3])
+    return axes
+
+
+def _directions(header: Header) -> Array:
+    """An axis of channels has no direction, and ITK gives time one outside of space."""
+    directions: Array = np.asarray(header["space directions"], float)
+    return np.nan_to_num(directions[:, :3])
+
+
+def _affine(path: Path, header: Header, axes: list[int]) -> Array:
+    """The affine in the file's own space."""
+    if "space directions" not in header:
+        return _affine_of_scales(path, header, axes)
+    affine = make_affine(_directions(header)[axes], header.get("space origin", np.zeros(3))[:3])
     for row, unit in enumerate(header.get("space units", ())[:3]):
         affine[row] *= millimetres(unit, path)
-    return _Grid(axes, affine)
+    return affine
 
 
-def _axis_scale(path: Path, header: Header, axis: int) -> _AxisScale:
-    """The scale of an axis that has no direction in space."""
-    step, least, greatest = (
-        float(header[name][axis]) if name in header else math.nan
-        for name in ("spacings", "axis mins", "axis maxs")
-    )
-    # The ends of an axis are the outer edges of its cells, unless its samples are nodes.
-    is_node = "centerings" in header and header["centerings"][axis] == "node"
-    intervals = int(header["sizes"][axis]) - (1 if is_node else 0)
-    if math.isnan(step):
-        step = (greatest - least) / intervals if intervals else math.nan
-    step = 1.0 if math.isnan(step) else step
-    centre = 0.0 if math.isnan(least) else least + (0 if is_node else step / 2)
-    unit = millimetres(header["units"][axis] if "units" in header else None, path)
-    return _AxisScale(step * unit, centre * unit)
+def _affine_of_scales(path: Path, header: Header, axes: list[int]) -> Array:
+    """The affine of axes that have no direction in space, but may have steps or ends."""
+    affine = np.eye(4)
+    for index, axis in enumerate(axes):
+        step, least, greatest = (
+            float(header[name][axis]) if name in header else math.nan
+            for name in ("spacings", "axis mins", "axis maxs")
+        )
+        # The ends of an axis are the outer edges of its cells, unless its samples are nodes.
+        is_node = "centerings" in header and header["centerings"][axis] == "node"
+        intervals = int(header["sizes"][axis]) - (1 if is_node else 0)
+        if math.isnan(step):
+            step = (greatest - least) / intervals if intervals else math.nan
+        step = 1.0 if math.isnan(step) else step
+        centre = 0.0 if math.isnan(least) else least + (0 if is_node else step / 2)
+        unit = millimetres(header["units"][axis] if "units" in header else None, path)
+        affine[index, [index, 3]] = step * unit, centre * unit
+    return affine if len(axes) == 3 else make_affine(affine[:2, :2], affine[:2, 3])
 
 
 def _voxel_type(header: Header) -> np.dtype[Any]:
@@ -267,10 +216,6 @@ def _voxel_type(header: Header) -> np.dtype[Any]:
         fields["endian"] = sys.byteorder
     empty: Header = {**fields, "dimension": 1, "sizes": np.zeros(1, int), "encoding": "raw"}
     return np.asarray(nrrd.read_data(empty, io.BytesIO())).dtype
-
-
-def _data_path(path: Path, header: Header) -> Path:
-    return detached_file(path, header["data file"]) if "data file" in header else path
 
 
 def _skip_lines(path: Path, header: Header, start: int) -> int:

@@ -11,12 +11,19 @@ import zarr
 from zarr.storage import LocalStore
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.grids import millimetres
+from asyncslice.formats.grids import (
+    count_channels,
+    guessed_axes,
+    make_affine,
+    millimetres,
+    spatial_shape,
+)
 from asyncslice.formats.nifti.classes import embedded_classes
-from asyncslice.formats.nifti.header import parse_header, split_header
-from asyncslice.formats.nifti.scan import HEADER_ERRORS, header_facts
-from asyncslice.formats.scan import Scan, count_channels, invalid_header, make_affine, spatial_shape
-from asyncslice.formats.stream import COPY_AGAIN, HEADER_LIMIT
+from asyncslice.formats.nifti.header import header_bytes, parse_header
+from asyncslice.formats.nifti.scan import header_facts
+from asyncslice.formats.refusals import damaged, parsing
+from asyncslice.formats.scan import Scan
+from asyncslice.formats.stream import HEADER_LIMIT
 from asyncslice.grid import Array
 
 # The anatomical orientations that an axis may state, and the direction in RAS of each.
@@ -32,7 +39,6 @@ _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
 # zarr spends time and memory on each chunk, however little it holds.
 _MOST_CHUNKS = 2**18
 _MOST_TINY_CHUNKS, _TINY_CHUNK = 2**12, 256
-_METADATA_ERRORS = (*HEADER_ERRORS, TypeError, LookupError, AttributeError, OSError, RecursionError)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,7 +51,12 @@ class _ZarrImage(Scan):
 
     @property
     def files(self) -> list[Path]:
-        return _files(self.path, self.level)
+        level = self.path / self.level
+        folders = (self.path / parent for parent in Path(self.level).parents)
+        files = [file for folder in folders for file in folder.iterdir() if file.is_file()]
+        for top in (level, level.parent / "nifti"):
+            files += [Path(folder, name) for folder, _, names in os.walk(top) for name in names]
+        return sorted(files)
 
     @property
     def seeks_frames(self) -> bool:
@@ -66,22 +77,15 @@ class _ZarrImage(Scan):
             raise
         except Exception as error:  # Each codec has errors of its own.
             problem = f"has a chunk that is truncated or corrupt ({error})"
-            raise ConversionError(f"{self.path} {problem}. {COPY_AGAIN}") from error
+            raise damaged(self.path, problem) from error
         voxels = voxels.astype(self.dtype.newbyteorder("="), copy=False)
         return np.asarray(voxels.transpose(self.order).reshape(-1, *self.shape[::-1]))
 
 
 def inspect(path: Path) -> Scan:
     """Read the metadata of a group with `multiscales`."""
-    try:
+    with parsing(path):
         return _interpret(path)
-    except _METADATA_ERRORS as error:
-        raise invalid_header(path, f"{type(error).__name__}: {error}") from error
-
-
-def data_files(path: Path) -> list[Path]:
-    """The metadata and the chunks of the finest level."""
-    return inspect(path).files
 
 
 def _open(path: Path) -> Any:
@@ -173,11 +177,11 @@ def _ome(node: Any) -> Any:
 
 def _nifti_facts(path: Path, array: Any, shape: tuple[int, ...]) -> dict[str, Any]:
     data = np.asarray(array[: HEADER_LIMIT // array.dtype.itemsize] if array.ndim else array[()])
-    header, extensions = split_header(data.tobytes())
+    header = header_bytes(path, start := data.tobytes())
     parsed: Any = parse_header(header)
     if spatial_shape(parsed.get_data_shape()) != shape:
         raise ValueError(f"its NIfTI header has the shape {parsed.get_data_shape()}, not {shape}")
-    segments = embedded_classes(extensions, parsed.endianness)
+    segments = embedded_classes(start[len(header) :], parsed.endianness)
     return {**header_facts(header, path), "segments": segments}
 
 
@@ -202,19 +206,7 @@ def _ome_facts(
     directions = np.array(stated) if is_oriented else np.eye(3)[: len(spatial)]
     units = np.array([millimetres(axes[axis].get("unit"), path) for axis in spatial])
     steps = directions * (scale[spatial] * units)[:, None]
-    warning = (
-        f"{path} does not say how its axes lie in the body. x, y and z are taken as RAS, so left "
-        "and right may be swapped."
-    )
     return {
         "affine": make_affine(steps, (shift[spatial] * units) @ directions),
-        "warnings": {} if is_oriented else {"no orientation": warning},
+        "warnings": {} if is_oriented else guessed_axes(path, "RAS"),
     }
-
-
-def _files(path: Path, level: str) -> list[Path]:
-    folders = [*(path / parent for parent in Path(level).parents)]
-    files = [file for folder in folders for file in folder.iterdir() if file.is_file()]
-    for top in (path / level, (path / level).parent / "nifti"):
-        files += [Path(folder, name) for folder, _, names in os.walk(top) for name in names]
-    return sorted(files)

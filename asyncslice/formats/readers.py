@@ -6,8 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.names import format_name, is_dicom, is_zarr_image
-from asyncslice.formats.nifti.names import pair_files
+from asyncslice.formats.names import format_name, holds_dicom, is_dicom, is_zarr_image, pair_files
 from asyncslice.formats.scan import Scan
 
 _MODULES = {
@@ -32,12 +31,18 @@ def data_files(path: str | os.PathLike[str]) -> list[Path]:
     """Every file that holds a part of a scan, as far as can be told."""
     path = Path(path)
     try:
-        if (kind := _format(path)) == "nifti":
-            return list(dict.fromkeys(pair_files(path)))
-        files: list[Path] = import_reader(_MODULES[kind], path).data_files(path)
+        kind = _format(path)
+        if kind in ("nifti", "mgh"):
+            files = list(pair_files(path))
+        elif kind in ("nrrd", "metaimage"):
+            files = [path, import_reader(kind, path).read_header(path).data_path]
+        elif kind == "dicom":
+            files = import_reader(_MODULES[kind], path).data_files(path)
+        else:
+            files = inspect(path).files
     except ConversionError:
         return [path]  # `inspect` will report the cause.
-    return files
+    return list(dict.fromkeys(files))
 
 
 def whole_dicom_files(folder: Path) -> list[Path]:
@@ -81,6 +86,6 @@ def _folder_format(path: Path) -> str:
         raise ConversionError(f"{path} cannot be listed: {error.strerror}.") from error
     if is_zarr_image(path, names):
         return "zarr"
-    if is_dicom(path) or "dicom" in map(format_name, names):
+    if holds_dicom(path, names) or "dicom" in map(format_name, names):
         return "dicom"
     raise ConversionError(f"{path} is a folder, but neither a DICOM series nor a Zarr image.")

@@ -1,7 +1,6 @@
 """What every format's reader returns."""
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from asyncslice.errors import ConversionError
+from asyncslice.formats.refusals import complex_data
 from asyncslice.formats.stream import Stream
 from asyncslice.grid import Array
 
-VOLUME_LIMIT = 256 * 2**30
-# DICOM and ITK count towards the left and the back, and NIfTI towards the right and the front.
-LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
+_VOLUME_LIMIT = 256 * 2**30
 # The least and the greatest unscaled value that mark a voxel as lying outside the scanned area.
 Padding = tuple[float, float]
 
@@ -49,6 +47,7 @@ class Scan(ABC):
 
     Attributes:
         path: What messages call it.
+        parts: The files that hold it, if `path` is not the only one.
         shape: (x, y, z), in the file's own voxel order.
         dtype: Of one channel, in the file's byte order.
         affine: From a voxel's index to RAS millimetres.
@@ -70,6 +69,7 @@ class Scan(ABC):
     shape: tuple[int, int, int]
     dtype: np.dtype[Any]
     affine: Array
+    parts: Sequence[Path] = ()
     channels: int = 1
     slope: float = 1.0
     intercept: float = 0.0
@@ -100,10 +100,10 @@ class Scan(ABC):
             raise ConversionError(
                 f"{self.path} holds voxels of type {self.dtype}. Save it as float32 or float64."
             )
-        if self.nbytes > VOLUME_LIMIT:
+        if self.nbytes > _VOLUME_LIMIT:
             raise ConversionError(
                 f"{self.path} has a header that claims {self.nbytes / 2**30:,.0f} GiB of voxels "
-                f"(shape {self.shape}), above the limit of {VOLUME_LIMIT // 2**30} GiB a volume. "
+                f"(shape {self.shape}), above the limit of {_VOLUME_LIMIT // 2**30} GiB a volume. "
                 "If the header is right, split the volume; otherwise copy the file again."
             )
 
@@ -115,7 +115,7 @@ class Scan(ABC):
     @property
     def files(self) -> list[Path]:
         """Every file that holds a part of the scan."""
-        return [self.path]
+        return list(dict.fromkeys(self.parts or [self.path]))
 
     @property
     def seeks_frames(self) -> bool:
@@ -175,21 +175,15 @@ class PackedScan(Scan):
     Attributes:
         channel_axis: Where the channels stand among (z, y, x): 0 for volume after volume, and 3
             where the channels of a voxel lie side by side.
-        header_path: The file that describes the stream, if it is another.
     """
 
     stream: Stream
     offset: int
     channel_axis: int = 0
-    header_path: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.stream.check_capacity(self.offset, self.nbytes)
-
-    @property
-    def files(self) -> list[Path]:
-        return list(dict.fromkeys([self.header_path or self.path, self.stream.path]))
 
     @property
     def seeks_frames(self) -> bool:
@@ -211,58 +205,3 @@ class PackedScan(Scan):
         shape = list(self.shape[::-1])
         shape.insert(self.channel_axis, -1)
         return np.moveaxis(voxels.reshape(shape), self.channel_axis, 0)
-
-
-def make_affine(steps: Array, origin: Array) -> Array:
-    """An affine from each axis's step, as rows. A 2D image gets a third axis of length 1."""
-    affine = np.eye(4)
-    affine[:3, :3] = 0
-    affine[: steps.shape[1], : len(steps)] = steps.T
-    affine[: len(origin), 3] = origin
-    normal = np.cross(affine[:3, 0], affine[:3, 1])
-    if len(steps) == 2 and normal.any():
-        affine[:3, 2] = normal / np.linalg.norm(normal)
-    return affine
-
-
-def spatial_shape(sizes: Sequence[int]) -> tuple[int, int, int]:
-    """(x, y, z) from a file's first sizes. A 2D image is one slice."""
-    x, y, z = (*sizes, 1, 1)[:3] if sizes else (0, 0, 0)
-    return x, y, z
-
-
-def count_channels(path: Path, sizes: Sequence[int]) -> int:
-    """The number of channels that a file's axes beyond x, y and z make."""
-    if len([size for size in sizes if size > 1]) > 1:
-        raise ConversionError(
-            f"{path} has the shape {tuple(sizes)} beyond x, y and z, but only one such axis can "
-            "become channels. Save one file per time point."
-        )
-    return math.prod(sizes)
-
-
-def detached_file(path: Path, name: str) -> Path:
-    """The data file that a header of text names, which NRRD and MetaImage do alike."""
-    if re.match(r"LIST\b|.*%\d*d.* \d+ \d+", name):
-        raise ConversionError(
-            f"{path} spreads its voxels over several data files, which is not supported. Save it "
-            "as one file."
-        )
-    if "\0" in name:
-        raise invalid_header(path, f"the data file {name!r}")
-    return path.parent / name
-
-
-def complex_data(path: Path) -> ConversionError:
-    """The error for complex voxels."""
-    return ConversionError(
-        f"{path} holds complex data. Save its magnitude, or its real and imaginary parts as "
-        "channels."
-    )
-
-
-def invalid_header(path: Path, cause: object) -> ConversionError:
-    """The error for a header that is whole, but breaks its format's rules."""
-    return ConversionError(
-        f"{path} has an invalid header ({cause}). Save it again with the tool that made it."
-    )

@@ -14,12 +14,13 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from asyncslice.errors import ConversionError
+from asyncslice.formats.refusals import damaged, too_short
 from asyncslice.grid import Array
 
 Compression = Literal["none", "gzip", "bzip2"]
-COPY_AGAIN = "Download or copy it again."
+Stamp = tuple[int, ...]
 # What may stand before or after the voxels of a compressed file, all of which has to be unpacked.
-SURPLUS_LIMIT = 64 * 2**20
+_SURPLUS_LIMIT = 64 * 2**20
 HEADER_LIMIT = 8 * 2**20
 _DEFLATE_GREATEST_RATIO = 1032
 _STEP = 1 << 20
@@ -53,20 +54,17 @@ class Stream:
         with open_file(self.path) as file:
             held = os.fstat(file.fileno()).st_size - self.start
         if self.compression == "none" and offset + size > held:
-            raise too_short(self.path, offset + size, f"only {held:,}")
+            raise too_short(self.path, offset + size, held)
         if self.compression == "gzip" and offset + size > held * _DEFLATE_GREATEST_RATIO:
-            raise too_short(self.path, offset + size, f"only {held:,} compressed bytes")
-        if self.compression != "none" and offset > SURPLUS_LIMIT:
+            raise too_short(self.path, offset + size, held, " compressed bytes")
+        if self.compression != "none" and offset > _SURPLUS_LIMIT:
             raise _surplus(self.path, "before")
 
     def read(self, offset: int, size: int, *, is_last: bool = True) -> Array:
         """A range of bytes. After the last range comes the checksum, which is then tested."""
         end = offset + size
-        if is_last and not self._confirms_length(end):
-            with self._open() as stream:
-                length = self._drain(stream, end)
-            if length < end:
-                raise too_short(self.path, end, f"only {length:,}")
+        if is_last and not self._confirms_length(end) and (length := self.length(end)) < end:
+            raise too_short(self.path, end, length)
         data = np.empty(size, np.uint8)
         with self._open() as stream:
             stream.seek(offset + (self.start if self.compression == "none" else 0))
@@ -74,7 +72,7 @@ class Stream:
             while filled < size and (count := stream.readinto(data.data[filled : filled + _STEP])):
                 filled += count
             if filled < size:
-                raise too_short(self.path, end, f"only {offset + filled:,}")
+                raise too_short(self.path, end, offset + filled)
             if is_last and self.compression != "none":
                 self._drain(stream, 0)
         return data
@@ -98,7 +96,7 @@ class Stream:
         length = 0
         while block := stream.read(_STEP):
             length += len(block)
-            if length > expected + SURPLUS_LIMIT:
+            if length > expected + _SURPLUS_LIMIT:
                 raise _surplus(self.path, "after")
         return length
 
@@ -125,10 +123,10 @@ def check_deflated(path: Path, start: int, size: int) -> None:
             length += count
             if not (data or count or inflater.eof):
                 raise EOFError
-            if length > size + SURPLUS_LIMIT:
+            if length > size + _SURPLUS_LIMIT:
                 raise _surplus(path, "after")
     if length < size:
-        raise too_short(path, size, f"only {length:,}")
+        raise too_short(path, size, length)
 
 
 @contextmanager
@@ -144,8 +142,7 @@ def open_file(path: Path) -> Iterator[io.BufferedReader]:
         with path.open("rb") as file:
             yield file
     except EOFError as error:
-        problem = "is truncated: its compressed data ends early"
-        raise ConversionError(f"{path} {problem}. {COPY_AGAIN}") from error
+        raise damaged(path, "is truncated: its compressed data ends early") from error
     except FileNotFoundError as error:
         problem = "is a link to a missing file" if path.is_symlink() else "does not exist"
         raise ConversionError(f"{path} {problem}. Fetch the file, or correct the path.") from error
@@ -153,33 +150,20 @@ def open_file(path: Path) -> Iterator[io.BufferedReader]:
         if isinstance(error, OSError) and error.errno is not None:
             raise ConversionError(f"{path} cannot be read: {error.strerror}.") from error
         problem = "fails its gzip CRC" if "CRC" in str(error) else f"does not decompress ({error})"
-        raise ConversionError(f"{path} is corrupt: it {problem}. {COPY_AGAIN}") from error
+        raise damaged(path, f"is corrupt: it {problem}") from error
 
 
-def too_short(path: Path, needed: int, held: str) -> ConversionError:
-    """The error for a file with fewer voxels than its header claims."""
-    return ConversionError(
-        f"{path} is truncated, or its header is wrong: the header claims {needed:,} bytes, but "
-        f"the file holds {held}. {COPY_AGAIN}"
-    )
+def file_stamp(path: Path) -> Stamp:
+    """What differs once a file has changed. It is empty for a file that cannot be found."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _surplus(path: Path, where: str) -> ConversionError:
-    """The error for a compressed file that passes `SURPLUS_LIMIT`."""
     return ConversionError(
-        f"{path} unpacks to more than {SURPLUS_LIMIT // 2**20} MiB {where} its voxels, which is "
+        f"{path} unpacks to more than {_SURPLUS_LIMIT // 2**20} MiB {where} its voxels, which is "
         "the limit. Its header is wrong, or other data was added: save the scan anew."
-    )
-
-
-def cut_in_header(path: Path) -> ConversionError:
-    """The error for a file that ends before its voxels begin."""
-    return ConversionError(f"{path} is truncated: it ends within its header. {COPY_AGAIN}")
-
-
-def long_header(path: Path) -> ConversionError:
-    """The error for a header of text that passes `HEADER_LIMIT`."""
-    return ConversionError(
-        f"{path} has a header of more than {HEADER_LIMIT // 2**20} MiB, which is the limit. Save "
-        "the scan anew."
     )

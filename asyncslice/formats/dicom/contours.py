@@ -60,19 +60,17 @@ class _Filler:
         self._mask = np.zeros((height, width), bool)
 
     def fill(self, xor: bool) -> Array:
+        inside = np.zeros_like(self._mask)
         if xor:
-            odd = np.zeros_like(self._mask)
-            for index in range(len(self._contours)):
-                patch = self._trace(index)
-                odd[patch.window] ^= patch.pixels
-            return np.asarray(self._mask | odd)
+            for patch in map(self._trace, range(len(self._contours))):
+                inside[patch.window] ^= patch.pixels
+            return np.asarray(self._mask | inside)
         for index, holes in self._outlines().items():
             patch = self._trace(index)
-            rows, columns = patch.window
+            inside[patch.window] = patch.pixels
             for hole in map(self._trace, holes):
-                shared = _intersect(patch.window, hole.window)
-                patch.pixels[_within(shared, patch)] &= ~hole.pixels[_within(shared, hole)]
-            self._mask[rows, columns] |= patch.pixels
+                inside[hole.window] &= ~hole.pixels
+            self._mask[patch.window] |= inside[patch.window]
         return self._mask
 
     def _outlines(self) -> dict[int, list[int]]:
@@ -133,13 +131,11 @@ class _Filler:
             dx, dy = x1[edge] - x0[edge], y1[edge] - y0[edge]
             px, py = xs[point] - x0[edge], ys[point] - y0[edge]
             spans = (y0[edge] <= ys[point]) != (y1[edge] <= ys[point])
-            np.logical_xor.at(
-                is_inside, order[point[spans & ((px * dy < py * dx) == (dy > 0))]], True
-            )
+            crosses = spans & ((px * dy < py * dx) == (dy > 0))
+            np.logical_xor.at(is_inside, order[point[crosses]], True)
             along = ((px * dx + py * dy) / np.maximum(dx * dx + dy * dy, _ON_PATH)).clip(0, 1)
-            is_on_path[order[point[np.hypot(px - along * dx, py - along * dy) <= _SAME_PATH]]] = (
-                True
-            )
+            is_near = np.hypot(px - along * dx, py - along * dy) <= _SAME_PATH
+            is_on_path[order[point[is_near]]] = True
         return is_inside, is_on_path
 
     def _trace(self, index: int) -> _Patch:
@@ -229,18 +225,3 @@ def _centres_between(low: float, high: float, size: int) -> tuple[int, int]:
     """The half-open range of the pixels, along one axis, whose centres lie from `low` to `high`."""
     start = min(max(math.ceil(low - _ON_PATH), 0), size)
     return start, min(max(math.floor(high + _ON_PATH) + 1, start), size)
-
-
-def _intersect(window: tuple[slice, slice], other: tuple[slice, slice]) -> list[range]:
-    return [
-        range(max(a.start, b.start), min(a.stop, b.stop))
-        for a, b in zip(window, other, strict=True)
-    ]
-
-
-def _within(shared: list[range], patch: _Patch) -> tuple[slice, ...]:
-    """Some rows and columns of the slice, as an index into a patch."""
-    return tuple(
-        slice(part.start - own.start, part.start - own.start + len(part))
-        for part, own in zip(shared, patch.window, strict=True)
-    )

@@ -1,5 +1,6 @@
 """Where the frames of a DICOM file lie in the patient."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Frame(NamedTuple):
         segment: In a SEG, the number of the segment that it shows. A LABELMAP has 0.
     """
 
+    path: Path
     position: tuple[float, ...]
     orientation: tuple[float, ...]
     spacing: tuple[float, ...]
@@ -43,9 +45,9 @@ class Frame(NamedTuple):
         return np.asarray(normal / np.linalg.norm(normal))
 
 
-def describe_frames(dataset: Dataset, modality: str) -> tuple[Frame, ...] | None:
+def describe_frames(path: Path, dataset: Dataset, modality: str) -> tuple[Frame, ...] | None:
     """A file's frames, or None if it does not say where they lie."""
-    frames = [_frame(tags, modality) for tags in frame_tags(dataset)]
+    frames = [_frame(path, tags, modality) for tags in frame_tags(dataset)]
     sizes = {(len(frame.position), len(frame.orientation), len(frame.spacing)) for frame in frames}
     if sizes != {(3, 6, 2)}:
         return None
@@ -56,11 +58,12 @@ def describe_frames(dataset: Dataset, modality: str) -> tuple[Frame, ...] | None
     return tuple(frames)
 
 
-def _frame(tags: FrameTags, modality: str) -> Frame:
+def _frame(path: Path, tags: FrameTags, modality: str) -> Frame:
     measures = "PixelMeasuresSequence"
     rescale, mapping = read_scalings(tags, modality)
     segments = tags.macros("SegmentIdentificationSequence")
     return Frame(
+        path=path,
         position=tags.numbers("PlanePositionSequence", "ImagePositionPatient"),
         orientation=tags.numbers("PlaneOrientationSequence", "ImageOrientationPatient"),
         spacing=tags.numbers(measures, "PixelSpacing"),

@@ -1,12 +1,11 @@
 """What one DICOM file's header says."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal
 
 from pydicom.dataset import Dataset
 
@@ -24,10 +23,10 @@ from asyncslice.formats.dicom.frames import Frame, describe_frames
 from asyncslice.formats.dicom.pixels import Pixels, describe_pixels
 from asyncslice.formats.dicom.segment_names import read_segments
 from asyncslice.formats.dicom.values import read_padding
-from asyncslice.formats.impostors import not_a
 from asyncslice.formats.names import is_dicom
-from asyncslice.formats.scan import Padding, Segment, invalid_header
-from asyncslice.formats.stream import cut_in_header, open_file
+from asyncslice.formats.refusals import cut_in_header, not_a, parsing
+from asyncslice.formats.scan import Padding, Segment
+from asyncslice.formats.stream import Stamp, file_stamp, open_file
 from asyncslice.grid import Array
 
 Kind = Literal[
@@ -54,16 +53,6 @@ _PLACEHOLDER = re.compile(
 _LAST_IDENTIFYING_TAG = 0x00200052
 
 
-class Stamp(NamedTuple):
-    """What shows that a file has changed."""
-
-    size: int = 0
-    mtime_ns: int = 0
-
-
-_UNREAD = Stamp()
-
-
 @dataclass(frozen=True, slots=True)
 class Instance:
     """The header of one DICOM file. Its ids only group files, and never enter a store.
@@ -79,7 +68,7 @@ class Instance:
     """
 
     path: Path
-    stamp: Stamp = _UNREAD
+    stamp: Stamp = field(default=(), compare=False)
     kind: Kind = "unknown"
     uid: str = ""
     patient: str = ""
@@ -109,30 +98,23 @@ class Instance:
     def read_frames(self) -> Iterator[Array]:
         """The pixels of each of `frames`."""
         with open_file(self.path) as file:
-            current = self
-            if _stamp(file) != self.stamp:
-                current = read_instance(self.path)
-                if replace(current, stamp=self.stamp, pixels=self.pixels) != self:
-                    raise changed(self.path)
-            assert current.pixels is not None and self.pixels is not None
-            if (current.pixels.layout, current.pixels.dtype) != (
-                self.pixels.layout,
-                self.pixels.dtype,
-            ):
+            current = self if file_stamp(self.path) == self.stamp else read_instance(self.path)
+            if current != self:
                 raise changed(self.path)
+            assert current.pixels is not None
             yield from current.pixels.frames(self.path, file)
 
 
 def read_instance(path: Path) -> Instance:
     """Read a header. What is wrong with the file is recorded, so that it fails only its series."""
-    instance = Instance(path)
+    instance, stamp = Instance(path), file_stamp(path)
     try:
         with open_file(path) as file:
             if not is_dicom(path):
                 raise not_a("a DICOM", path, file.read(512))
             try:
                 dataset, element = read_elements(file)
-                instance = _identify(path, dataset, _stamp(file))
+                instance = _identify(path, dataset, stamp)
                 return _describe(instance, file, dataset, element)
             except ConversionError:
                 raise
@@ -149,11 +131,8 @@ def read_instance(path: Path) -> Instance:
 
 def read_header(path: Path) -> Dataset:
     """All elements before the pixels, for the few readers that need more than an `Instance`."""
-    with open_file(path) as file:
-        try:
-            dataset: Dataset = read_elements(file).dataset
-        except Exception as error:  # pydicom's parser has errors of many types.
-            raise invalid_header(path, error) from error
+    with open_file(path) as file, parsing(path):
+        dataset: Dataset = read_elements(file).dataset
     return dataset
 
 
@@ -162,14 +141,9 @@ def changed(path: Path) -> ConversionError:
     return ConversionError(f"{path} has changed since its header was read. Start again.")
 
 
-def _stamp(file: IO[bytes]) -> Stamp:
-    status = os.fstat(file.fileno())
-    return Stamp(status.st_size, status.st_mtime_ns)
-
-
 def _identify_damaged(path: Path, file: IO[bytes]) -> Instance:
     try:
-        return _identify(path, read_elements(file, _LAST_IDENTIFYING_TAG).dataset, _stamp(file))
+        return _identify(path, read_elements(file, _LAST_IDENTIFYING_TAG).dataset, ())
     except Exception:
         return Instance(path)
 
@@ -244,7 +218,7 @@ def _describe(
             f"{path} is a Siemens mosaic: a whole volume tiled into one image of "
             f"{dataset.Columns} x {dataset.Rows} pixels. Convert the series with dcm2niix."
         )
-    frames = describe_frames(dataset, instance.modality)
+    frames = describe_frames(path, dataset, instance.modality)
     if frames is None:
         if kind == "SEG":
             raise ConversionError(f"{path} is a SEG without positions. Export it from a 3D series.")
@@ -257,10 +231,10 @@ def _describe(
             "with pydicom, or convert the series with dcm2niix."
         )
     pixels = describe_pixels(path, file, dataset, element)
-    if pixels.options["number_of_frames"] != len(frames):
+    if pixels.count != len(frames):
         raise ConversionError(
-            f"{path} has {pixels.options['number_of_frames']} frames, but positions for "
-            f"{len(frames)}. Export it as a series of single slices."
+            f"{path} has {pixels.count} frames, but positions for {len(frames)}. Export it as a "
+            "series of single slices."
         )
     if kind != "SEG":
         is_grey = pixels.layout.samples == 1

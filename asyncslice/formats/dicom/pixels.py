@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -24,7 +24,7 @@ from asyncslice.formats.dicom.elements import (
     code,
     has,
 )
-from asyncslice.formats.stream import COPY_AGAIN, too_short
+from asyncslice.formats.refusals import damaged, too_short
 from asyncslice.grid import Array
 
 _IMAGE_PIXEL_TAGS = [
@@ -57,13 +57,18 @@ class Pixels:
     """
 
     syntax: uid.UID
-    offset: int
+    offset: int = field(compare=False)
     options: dict[str, Any]
 
     @property
     def layout(self) -> Layout:
         """The size of each frame."""
         return Layout(*(self.options[key] for key in ("columns", "rows", "samples_per_pixel")))
+
+    @property
+    def count(self) -> int:
+        """The number of frames."""
+        return int(self.options["number_of_frames"])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -94,7 +99,7 @@ class Pixels:
         count = 0
         try:
             for count, frame in enumerate(self._decode(file), 1):
-                if count <= self.options["number_of_frames"]:
+                if count <= self.count:
                     yield frame
         except MemoryError:
             raise
@@ -104,11 +109,8 @@ class Pixels:
                 f"{path} is corrupt, or uses a variant of {self.syntax.name} that is not "
                 f"supported ({cause}). {_UNCOMPRESS}"
             ) from error
-        if count < self.options["number_of_frames"]:
-            raise ConversionError(
-                f"{path} holds only {count} of its {self.options['number_of_frames']} frames. "
-                f"{COPY_AGAIN}"
-            )
+        if count < self.count:
+            raise damaged(path, f"holds only {count} of its {self.count} frames")
 
     def _decode(self, file: Any) -> Iterator[Array]:
         if self.syntax.is_deflated:
@@ -123,7 +125,7 @@ class Pixels:
         is_wide = self.options["bits_allocated"] > 8
         frames = get_decoder(self.syntax).iter_array(
             file,
-            indices=range(self.options["number_of_frames"]) if is_wide else None,
+            indices=range(self.count) if is_wide else None,
             decoding_plugin=self._plugin,
             **self.options,
         )
@@ -143,7 +145,7 @@ class Pixels:
         """Frames of one bit a pixel. They are not padded, so a frame may begin within a byte."""
         columns, rows, _ = self.layout
         start = file.tell()
-        for index in range(self.options["number_of_frames"]):
+        for index in range(self.count):
             first, skipped = divmod(index * rows * columns, 8)
             file.seek(start + first)
             data = np.frombuffer(file.read(-(-(skipped + rows * columns) // 8)), np.uint8)
@@ -174,11 +176,11 @@ def describe_pixels(path: Path, file: IO[bytes], dataset: Any, element: PixelEle
     if element.length == UNDEFINED_LENGTH:
         _check_fragments(path, file, element.offset)
     elif not syntax.is_deflated:
-        bits = columns * rows * samples * options["bits_allocated"] * options["number_of_frames"]
+        bits = columns * rows * samples * options["bits_allocated"] * pixels.count
         if options["photometric_interpretation"] == "YBR_FULL_422":
             bits = bits * 2 // 3
         if bits > 8 * (held := min(element.length, size - element.offset)):
-            raise too_short(path, -(-bits // 8), f"only {held:,}")
+            raise too_short(path, -(-bits // 8), held)
     return pixels
 
 
@@ -211,4 +213,4 @@ def _check_fragments(path: Path, file: IO[bytes], position: int) -> None:
         if group != _END_OF_FRAGMENTS[0]:
             break
         position += 8 + length
-    raise ConversionError(f"{path} is truncated: its compressed data ends early. {COPY_AGAIN}")
+    raise damaged(path, "is truncated: its compressed data ends early")

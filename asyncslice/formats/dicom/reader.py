@@ -12,6 +12,7 @@ from asyncslice.formats.dicom.instance import Instance, read_instance
 from asyncslice.formats.dicom.series import ANNOTATIONS, Series, dicom_files, find_series
 from asyncslice.formats.names import format_name
 from asyncslice.formats.scan import Scan
+from asyncslice.formats.stream import Stamp, file_stamp
 
 _NEIGHBOURS = 3
 
@@ -75,7 +76,7 @@ def _inspect_file(path: Path) -> Scan:
 def _has_neighbour(instance: Instance) -> bool:
     """Whether a file with a name near its own is another slice of its series."""
     folder = instance.path.parent
-    files = _sorted_entries(folder, folder.stat().st_mtime_ns)
+    files = _sorted_entries(folder, file_stamp(folder))
     place = bisect(files, instance.path)
     others = map(_read_once, files[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS])
     return any(
@@ -86,7 +87,7 @@ def _has_neighbour(instance: Instance) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _sorted_entries(folder: Path, stamp: int) -> list[Path]:
+def _sorted_entries(folder: Path, stamp: Stamp) -> list[Path]:
     return sorted(_entries(folder))
 
 
@@ -105,13 +106,9 @@ def _entries(folder: Path) -> list[Path]:
 
 def _read_once(path: Path) -> Instance:
     """A file's header, cached because a patient's first image is inspected for each field."""
-    try:
-        status = path.stat()
-    except OSError:
-        return read_instance(path)
-    return _read_cached(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    return _read_cached(path, file_stamp(path))
 
 
 @lru_cache(maxsize=8192)
-def _read_cached(path: Path, *stamp: int) -> Instance:
+def _read_cached(path: Path, stamp: Stamp) -> Instance:
     return read_instance(path)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -16,9 +16,10 @@ from asyncslice.formats.dicom.contours import TooIntricateError, fill_contours, 
 from asyncslice.formats.dicom.elements import code, items, numbers, text
 from asyncslice.formats.dicom.instance import Instance, changed, read_header
 from asyncslice.formats.dicom.stack import SeriesScan
-from asyncslice.formats.grids import is_regular, rounding_step
-from asyncslice.formats.scan import LPS_TO_RAS, Scan, Segment, invalid_header
-from asyncslice.formats.stream import open_file
+from asyncslice.formats.grids import LPS_TO_RAS, is_regular, rounding_step
+from asyncslice.formats.refusals import invalid_header, parsing
+from asyncslice.formats.scan import Scan, Segment
+from asyncslice.formats.stream import Stamp, file_stamp
 from asyncslice.grid import Array
 
 # How far, in pixels, a vertex may miss a centre because of the image's own rounding, and at most.
@@ -39,27 +40,20 @@ class _Region(NamedTuple):
     is_xor: bool
 
 
-class _Extents(NamedTuple):
-    """The least and the greatest voxel indices of each contour, as (n, 3)."""
-
-    lows: Array
-    highs: Array
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RtStructScan(Annotation):
     """An RTSTRUCT file on the grid of its image, turned so that the contours lie across z.
 
     Attributes:
-        places: By segment, the z of each contour.
+        places: For each segment, the z of each contour.
     """
 
-    places: dict[Segment, Array] = field(default_factory=dict)
+    places: Sequence[Array] = ()
 
     def read_segments(self, values: Sequence[int]) -> Iterator[tuple[int, Array]]:
         to_index = np.linalg.solve(self.affine, LPS_TO_RAS)
-        for segment, value in zip(self.segments, values, strict=True):
-            region, places = self._region(segment), self.places[segment]
+        for segment, value, places in zip(self.segments, values, self.places, strict=True):
+            region = self._region(segment)
             if len(region.starts) != len(places):
                 raise changed(self.path)
             slices = defaultdict(list)
@@ -80,10 +74,9 @@ class RtStructScan(Annotation):
                 "with the series that it was drawn on."
             )
         regions = [self._region(segment) for segment in self.segments]
-        extents = _extents(regions, image.affine)
-        matches = {
-            axis: _match(extents, image, axis) for axis in ((2,) if image.uneven else (2, 1, 0))
-        }
+        lows, highs = _extents(regions, image.affine)
+        axes = (2,) if image.uneven else (2, 1, 0)
+        matches = {axis: _match(lows[:, axis], highs[:, axis], image, axis) for axis in axes}
         # Only contours without any area fit several axes.
         cut = min(matches, key=lambda axis: max(matches[axis].distances.max(), OFF_SLICE))
         match = matches[cut]
@@ -95,7 +88,7 @@ class RtStructScan(Annotation):
             )
         plane = [axis for axis in range(3) if axis != cut]
         size = np.array(image.shape)[plane]
-        is_beside = (extents.highs[:, plane] < -0.5) | (extents.lows[:, plane] > size - 0.5)
+        is_beside = (highs[:, plane] < -0.5) | (lows[:, plane] > size - 0.5)
         is_outside = is_beside.any(axis=1) | (match.places < 0) | (match.places >= match.depth)
         counts = [len(region.starts) for region in regions]
         return replace(
@@ -103,13 +96,7 @@ class RtStructScan(Annotation):
             shape=(image.shape[plane[0]], image.shape[plane[1]], match.depth),
             affine=image.affine[:, [*plane, cut, 3]],
             uneven=match.uneven,
-            places=dict(
-                zip(
-                    self.segments,
-                    np.split(match.places, np.cumsum(counts[:-1], dtype=int)),
-                    strict=True,
-                )
-            ),
+            places=np.split(match.places, np.cumsum(counts[:-1], dtype=int)),
             warnings=self._check_outside(is_outside, image),
         )
 
@@ -126,7 +113,7 @@ class RtStructScan(Annotation):
         return {"contours outside": warning} if is_outside.any() else {}
 
     def _region(self, segment: Segment) -> _Region:
-        regions = _regions(self.path)
+        regions = _read_regions(self.path, file_stamp(self.path))
         if segment not in regions:
             raise changed(self.path)
         return regions[segment]
@@ -159,19 +146,19 @@ def _in_pixels(region: _Region, to_index: Array) -> list[Array]:
     return np.split(np.where(moves, lattice, points), region.starts[1:])
 
 
-def _extents(regions: Sequence[_Region], affine: Array) -> _Extents:
+def _extents(regions: Sequence[_Region], affine: Array) -> Array:
+    """The least and the greatest voxel indices of each contour, as (2, n, 3)."""
     to_index = np.linalg.solve(affine, LPS_TO_RAS)
     lows, highs = [], []
     for region in regions:
         indices = region.points @ to_index[:3, :3].T + to_index[:3, 3]
         lows.append(np.minimum.reduceat(indices, region.starts))
         highs.append(np.maximum.reduceat(indices, region.starts))
-    return _Extents(np.concatenate(lows), np.concatenate(highs))
+    return np.array([np.concatenate(lows), np.concatenate(highs)])
 
 
-def _match(extents: _Extents, image: Scan, axis: int) -> SliceMatch:
+def _match(lows: Array, highs: Array, image: Scan, axis: int) -> SliceMatch:
     """The slices across an axis that the contours lie on, and how far any vertex strays."""
-    lows, highs = extents.lows[:, axis], extents.highs[:, axis]
     middles = (lows + highs) / 2
     if axis == 2 and isinstance(image, SeriesScan):
         match = match_slices(middles, image)
@@ -183,7 +170,7 @@ def _match(extents: _Extents, image: Scan, axis: int) -> SliceMatch:
 
 def inspect_rtstruct(instance: Instance) -> RtStructScan:
     """An RTSTRUCT that still lacks its grid. Points and open lines are no segments."""
-    segments = tuple(_regions(instance.path))
+    segments = tuple(_read_regions(instance.path, file_stamp(instance.path)))
     if not segments:
         raise ConversionError(
             f"{instance.path} is an RTSTRUCT without any closed contour. Leave it out."
@@ -200,17 +187,11 @@ def inspect_rtstruct(instance: Instance) -> RtStructScan:
     )
 
 
-def _regions(path: Path) -> dict[Segment, _Region]:
-    with open_file(path):
-        status = path.stat()
-    return _read_regions(path, status.st_size, status.st_mtime_ns)
-
-
 @lru_cache(maxsize=4)
-def _read_regions(path: Path, *stamp: int) -> dict[Segment, _Region]:
+def _read_regions(path: Path, stamp: Stamp) -> dict[Segment, _Region]:
     """The ROIs that have closed contours."""
     dataset = read_header(path)
-    try:
+    with parsing(path):
         contours: dict[tuple[float, ...], list[Dataset]] = defaultdict(list)
         for item in items(dataset, "ROIContourSequence"):
             contours[numbers(item, "ReferencedROINumber")] += items(item, "ContourSequence")
@@ -219,8 +200,6 @@ def _read_regions(path: Path, *stamp: int) -> dict[Segment, _Region]:
             for item in items(dataset, "StructureSetROISequence")
             if (region := _read_region(contours[numbers(item, "ROINumber")]))
         ]
-    except Exception as error:  # pydicom's parser has errors of many types.
-        raise invalid_header(path, error) from error
     if not all(np.abs(region.points).max() < 1e9 for _, region in named):
         raise invalid_header(path, "a contour has a point that is not finite")
     return {Segment(name, value): region for value, (name, region) in enumerate(named, 1)}

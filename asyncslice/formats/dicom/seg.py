@@ -11,8 +11,9 @@ from asyncslice.formats.dicom.annotation import OFF_SLICE, Annotation, match_sli
 from asyncslice.formats.dicom.decoding import read_frames
 from asyncslice.formats.dicom.instance import Instance
 from asyncslice.formats.dicom.stack import SeriesScan, check_planes
-from asyncslice.formats.grids import TOLERANCE, is_regular
-from asyncslice.formats.scan import LPS_TO_RAS, Scan, invalid_header, make_affine
+from asyncslice.formats.grids import LPS_TO_RAS, TOLERANCE, is_regular, make_affine
+from asyncslice.formats.refusals import invalid_header
+from asyncslice.formats.scan import Scan
 from asyncslice.grid import Array
 
 
@@ -110,7 +111,7 @@ def inspect_seg(instance: Instance) -> SegScan:
     assert instance.pixels is not None
     columns, rows, _ = instance.pixels.layout
     frames = instance.frames
-    check_planes(str(instance.path), frames, [instance] * len(frames), (columns, rows))
+    check_planes(str(instance.path), frames, (columns, rows))
     values = {segment.value for segment in instance.segments}
     if not values or {frame.segment for frame in frames} - values - {0}:
         raise invalid_header(instance.path, "its frames and its segments do not match")

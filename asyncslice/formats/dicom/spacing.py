@@ -32,8 +32,9 @@ class Spacing(NamedTuple):
     uneven: UnevenSlices | None = None
 
 
-def find_spacing(name: str, first: Frame, positions: Array, files: Sequence[Path]) -> Spacing:
-    """The spacing of distinct positions in ascending order. Refusals begin with `name`."""
+def find_spacing(name: str, frames: Sequence[Frame], first: Frame) -> Spacing:
+    """The spacing of frames in ascending order, whose planes are that of `first`."""
+    positions = np.array([frame.position for frame in frames])
     if len(positions) == 1:
         depth = next((abs(depth) for depth in first.depths if depth), 1.0)
         return Spacing(first.normal * depth, np.zeros(1))
@@ -41,13 +42,12 @@ def find_spacing(name: str, first: Frame, positions: Array, files: Sequence[Path
     distances = offsets @ first.normal
     direction = offsets[-1] / distances[-1]
     rounding = rounding_step(positions)
-    sideways = np.abs(np.linalg.solve(np.vstack([first.steps, direction]).T, offsets.T)[:2]).max(
-        axis=0
-    )
+    indices = np.linalg.solve(np.vstack([first.steps, direction]).T, offsets.T)
+    sideways = np.abs(indices[:2]).max(axis=0)
     if sideways.max() > max(2.5 * TOLERANCE, rounding / min(first.spacing) + _NOISE):
         raise ConversionError(
-            f"{name} has slices that are shifted sideways, {files[sideways.argmax()].name} by "
-            f"{sideways.max():.3g} pixels. {SPLIT}"
+            f"{name} has slices that are shifted sideways, {frames[sideways.argmax()].path.name} "
+            f"by {sideways.max():.3g} pixels. {SPLIT}"
         )
     gaps = np.diff(distances)
     if _is_even(distances, rounding * np.abs(first.normal).sum(), first.depths):
@@ -55,7 +55,7 @@ def find_spacing(name: str, first: Frame, positions: Array, files: Sequence[Path
     median = np.quantile(gaps, 0.5, method="lower")
     noise = min(max(rounding, 0.01), median / 2) + _NOISE
     usual = float(gaps[np.abs(gaps - median) <= noise].mean())
-    uneven = _describe_uneven(name, distances, usual, files)
+    uneven = _describe_uneven(name, distances, usual, [frame.path for frame in frames])
     return Spacing(direction * usual, uneven.heights, uneven)
 
 

@@ -17,15 +17,15 @@ from asyncslice.formats.dicom.spacing import SPLIT, find_spacing
 from asyncslice.formats.dicom.suv import suv_factors
 from asyncslice.formats.dicom.values import SUV, Scaling
 from asyncslice.formats.dicom.volumes import VolumeOrder, sort_frames
-from asyncslice.formats.grids import TOLERANCE, describe_sizes
-from asyncslice.formats.scan import (
+from asyncslice.formats.grids import (
     LPS_TO_RAS,
-    Padding,
-    Scan,
+    TOLERANCE,
     count_channels,
-    invalid_header,
+    describe_sizes,
     make_affine,
 )
+from asyncslice.formats.refusals import invalid_header
+from asyncslice.formats.scan import Padding, Scan
 from asyncslice.grid import Array
 from asyncslice.statistics import within
 
@@ -50,10 +50,6 @@ class SeriesScan(Scan):
     is_rescaled: bool = False
     inverts: bool = False
     merges_padding: bool = False
-
-    @property
-    def files(self) -> list[Path]:
-        return [instance.path for instance in self.instances]
 
     @property
     def uids(self) -> set[str]:
@@ -170,25 +166,25 @@ class SeriesScan(Scan):
 def stack_series(path: Path, name: str, instances: Sequence[Instance]) -> SeriesScan:
     """The volumes of a series, or a refusal that begins with `name`."""
     frames = [frame for instance in instances for frame in instance.frames]
-    owners = [instance for instance in instances for _ in instance.frames]
     encodings = [instance.pixels for instance in instances if instance.pixels]
     layouts = {pixels.layout for pixels in encodings}
     if len(layouts) > 1:
         sizes = " and ".join(describe_sizes(layout[:2]) for layout in sorted(layouts)[:3])
         raise ConversionError(f"{name} mixes slices of {sizes} pixels. {SPLIT}")
     columns, rows, samples = layouts.pop()
-    check_planes(name, frames, owners, (columns, rows))
+    check_planes(name, frames, (columns, rows))
     positions = np.array([frame.position for frame in frames])
     order = sort_frames(name, instances, positions @ frames[0].normal)
     first = order.frames[0]
     _check_volumes_coincide(name, positions[order.frames], min(frames[0].spacing))
-    spacing = find_spacing(name, frames[0], positions[first], [owners[i].path for i in first])
+    spacing = find_spacing(name, [frames[index] for index in first], frames[0])
     mappings = [frame.mapping for frame in frames if frame.mapping]
     is_mapped = len(mappings) == len(frames)
     scalings = mappings if is_mapped else [frame.rescale for frame in frames]
     _check_units(name, scalings, order)
     scan = SeriesScan(
         path=path,
+        parts=[instance.path for instance in instances],
         instances=tuple(instances),
         order=order,
         heights=spacing.heights,
@@ -198,7 +194,7 @@ def stack_series(path: Path, name: str, instances: Sequence[Instance]) -> Series
         dtype=encodings[0].dtype,
         affine=LPS_TO_RAS
         @ make_affine(np.vstack([frames[0].steps, spacing.step]), positions[first[0]]),
-        instance_numbers=_instance_numbers(owners, order),
+        instance_numbers=_instance_numbers(instances, order),
         person=instances[0].person,
         space=instances[0].space,
     ).with_values(scalings, inverts=True)
@@ -207,12 +203,12 @@ def stack_series(path: Path, name: str, instances: Sequence[Instance]) -> Series
 
 
 def _instance_numbers(
-    owners: Sequence[Instance], order: VolumeOrder
+    instances: Sequence[Instance], order: VolumeOrder
 ) -> tuple[tuple[int | None, ...], ...]:
     """The InstanceNumbers by volume and slice. Frames of one file share theirs, so have none."""
-    if any(len(instance.frames) > 1 for instance in owners):
+    if any(len(instance.frames) > 1 for instance in instances):
         return ()
-    return tuple(tuple(owners[i].instance_number for i in volume) for volume in order.frames)
+    return tuple(tuple(instances[i].instance_number for i in volume) for volume in order.frames)
 
 
 def _check_volumes_coincide(name: str, positions: Array, pixel_size: float) -> None:
@@ -229,31 +225,26 @@ def _check_units(name: str, scalings: Sequence[Scaling], order: VolumeOrder) -> 
             raise ConversionError(f"{name} mixes the units {' and '.join(sorted(units))}. {SPLIT}")
 
 
-def check_planes(
-    name: str, frames: Sequence[Frame], owners: Sequence[Instance], size: tuple[int, int]
-) -> None:
+def check_planes(name: str, frames: Sequence[Frame], size: tuple[int, int]) -> None:
     """Refuse frames that differ in their directions or their pixel size, or have none."""
-    kinds = {(frame.orientation, frame.spacing): index for index, frame in enumerate(frames)}
-    for frame, owner in zip(frames, owners, strict=True):
+    for frame in frames:
         scaling = frame.mapping or frame.rescale
         if not all(map(math.isfinite, (*frame.position, scaling.slope, scaling.intercept))):
-            raise invalid_header(owner.path, "a position or a scaling is not finite")
+            raise invalid_header(frame.path, "a position or a scaling is not finite")
     first = frames[0]
-    for index in kinds.values():
-        frame = frames[index]
+    for frame in {(frame.orientation, frame.spacing): frame for frame in frames}.values():
         with np.errstate(all="ignore"):
             is_sound = np.isfinite([first.normal, frame.normal]).all() and min(frame.spacing) > 0
         if not is_sound:
             cause = f"the orientation {frame.orientation} and the spacing {frame.spacing}"
-            raise invalid_header(owners[index].path, cause)
+            raise invalid_header(frame.path, cause)
         drift = np.linalg.norm(frame.steps - first.steps, axis=1) * size
         if (drift <= TOLERANCE * np.array(first.spacing[::-1])).all():
             continue
-        files = f"{owners[0].path.name} and {owners[index].path.name}"
-        cosines = (frame.steps * first.steps).sum(axis=1) / np.multiply(
-            frame.spacing, first.spacing
-        )[::-1]
+        files = f"{first.path.name} and {frame.path.name}"
         if np.allclose(frame.spacing, first.spacing, rtol=TOLERANCE / max(size), atol=0):
+            lengths = np.multiply(frame.spacing, first.spacing)[::-1]
+            cosines = (frame.steps * first.steps).sum(axis=1) / lengths
             angle = np.degrees(np.arccos(cosines.clip(-1, 1))).max()
             raise ConversionError(
                 f"{name} mixes orientations: {files} are turned by {angle:.3g} degrees against "

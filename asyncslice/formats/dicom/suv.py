@@ -71,8 +71,7 @@ def _half_lives_passed(headers: Sequence[Dataset], drug: Dataset) -> list[float]
         return [0.0] * len(headers)
     half_life = _positive(drug, "RadionuclideHalfLife")
     # Anonymisers shift some dates and not others, so dates count only where days may have passed.
-    clock = _Clock(uses_dates=half_life * _MOST_HALF_LIVES > 2 * _DAY)
-    clock.start_at_injection(drug)
+    clock = _Clock(drug, uses_dates=half_life * _MOST_HALF_LIVES > 2 * _DAY)
     if enhanced := code(headers[0], "DecayCorrectionDateTime"):
         moments = [clock.seconds(enhanced[:8], enhanced[8:])] * len(headers)
     elif correction == "START":
@@ -91,20 +90,16 @@ def _half_lives_passed(headers: Sequence[Dataset], drug: Dataset) -> list[float]
 class _Clock:
     """Counts seconds from the injection."""
 
-    def __init__(self, uses_dates: bool) -> None:
+    def __init__(self, drug: Dataset, uses_dates: bool) -> None:
         self._uses_dates = uses_dates
         self._injection = 0.0
-
-    def start_at_injection(self, drug: Dataset) -> None:
         stamp = code(drug, "RadiopharmaceuticalStartDateTime")
         time = code(drug, "RadiopharmaceuticalStartTime")
-        if self._uses_dates and not stamp[8:]:
+        if uses_dates and not stamp[8:]:
             raise _lacks("RadiopharmaceuticalStartDateTime")
         if not (time or stamp[8:]):
             raise _lacks("RadiopharmaceuticalStartTime")
-        self._injection = self.seconds(
-            stamp[:8], stamp[8:] if self._uses_dates else time or stamp[8:]
-        )
+        self._injection = self.seconds(stamp[:8], stamp[8:] if uses_dates else time or stamp[8:])
 
     def seconds(self, day: str, time: str) -> float:
         """Without dates, a scan may begin a little before the injection, or after midnight."""

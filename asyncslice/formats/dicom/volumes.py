@@ -11,8 +11,9 @@ import numpy as np
 
 from asyncslice.errors import ConversionError
 from asyncslice.formats.dicom.elements import FrameTags, code, frame_tags, private_element
-from asyncslice.formats.dicom.instance import Instance, Stamp, read_header
-from asyncslice.formats.scan import invalid_header
+from asyncslice.formats.dicom.instance import Instance, read_header
+from asyncslice.formats.refusals import parsing
+from asyncslice.formats.stream import Stamp
 from asyncslice.grid import Array
 
 _SAME_PLACE = 0.01  # Millimetres. Positions are written with two decimals at the least.
@@ -128,10 +129,8 @@ class _Header(NamedTuple):
 def _read_acquisitions(path: Path, stamp: Stamp) -> _Header:
     """The tags that order a file's frames, read apart so that ordinary series do not pay."""
     dataset = read_header(path)
-    try:
+    with parsing(path):
         return _Header(list(map(_acquisition, frame_tags(dataset))), code(dataset, "SliceLocation"))
-    except Exception as error:  # pydicom's parser has errors of many types.
-        raise invalid_header(path, error) from error
 
 
 def _acquisition(tags: FrameTags) -> _Acquisition:

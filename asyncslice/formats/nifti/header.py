@@ -1,15 +1,16 @@
 """Recognising, parsing and making the bytes of a NIfTI header."""
 
 import logging
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Header, Nifti1PairHeader
 from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
 
 from asyncslice.errors import ConversionError
-from asyncslice.formats.impostors import not_a
-from asyncslice.formats.stream import Stream, cut_in_header
+from asyncslice.formats.refusals import cut_in_header, not_a
+from asyncslice.formats.stream import Stream
 from asyncslice.grid import Array
 
 _NIFTI1_SIZE, _NIFTI2_SIZE = 348, 540
@@ -25,35 +26,25 @@ _QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
-class HeaderBytes(NamedTuple):
-    """A header's bytes, and those of the extensions that follow it."""
-
-    header: bytes
-    extensions: bytes
-
-
 def read_header_bytes(stream: Stream) -> bytes:
-    """The 348 or 540 bytes of a file's header, or an error that says what the file is instead."""
-    start = stream.read_start(_NIFTI2_SIZE)
-    size = _declared_size(start)
+    """The 348 or 540 bytes of a file's header."""
+    return header_bytes(stream.path, stream.read_start(_NIFTI2_SIZE))
+
+
+def header_bytes(path: Path, start: bytes) -> bytes:
+    """The header with which a file begins, or an error that says what the file is instead."""
+    sizes = {int.from_bytes(start[:4], "little"), int.from_bytes(start[:4], "big")}
+    size = min(sizes & {_NIFTI1_SIZE, _NIFTI2_SIZE}, default=None)
     if size and len(start) < size:
-        raise cut_in_header(stream.path)
+        raise cut_in_header(path)
     if size and _magic(start[:size]) in _CLASSES:
         return start[:size]
     if size == _NIFTI1_SIZE:
         raise ConversionError(
-            f"{stream.path} is an Analyze 7.5 file, which does not tell left from right, or its "
+            f"{path} is an Analyze 7.5 file, which does not tell left from right, or its "
             "NIfTI header is damaged. Convert it to NIfTI first, and check its orientation."
         )
-    raise not_a("a NIfTI", stream.path, start)
-
-
-def split_header(data: bytes) -> HeaderBytes:
-    """Split the start of a NIfTI file at the end of its header."""
-    size = _declared_size(data)
-    if not size or len(data) < size or _magic(data[:size]) not in _CLASSES:
-        raise ValueError("not a NIfTI header")
-    return HeaderBytes(data[:size], data[size:])
+    raise not_a("a NIfTI", path, start)
 
 
 def raw_header(block: bytes) -> Nifti1Header:
@@ -99,11 +90,6 @@ def make_header(shape: tuple[int, int, int], affine: Array, placed: bool) -> byt
     header.set_qform(upright, code)
     header.set_sform(affine, code)
     return bytes(header.binaryblock)
-
-
-def _declared_size(start: bytes) -> int | None:
-    sizes = {int.from_bytes(start[:4], "little"), int.from_bytes(start[:4], "big")}
-    return min(sizes & {_NIFTI1_SIZE, _NIFTI2_SIZE}, default=None)
 
 
 def _magic(block: bytes) -> bytes:
