@@ -105,7 +105,8 @@ def test_class_counts_of_each_plane(tmp_path, store):
     for plane, axis in zip(PLANES, (2, 1, 0), strict=True):
         stack = np.moveaxis(label, axis, 0)
         expected = [[(pixels == value).sum() for value in found.present] for pixels in stack]
-        counts, dense = found.values[plane], np.zeros_like(expected)
+        counts = catalog(store).class_counts(record(store), "label", plane)
+        dense = np.zeros_like(expected)
         dense[counts.slices, np.searchsorted(found.present, counts.classes)] = counts.voxels
         np.testing.assert_array_equal(dense, expected)
         np.testing.assert_array_equal(slices(store, "a", "label", plane)[0], stack.swapaxes(1, 2))
