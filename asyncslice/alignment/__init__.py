@@ -7,11 +7,10 @@ image = load_field(cohort.cases[0], "image", ReadOptions())
 
 from asyncslice.alignment.classes import number_classes
 from asyncslice.alignment.inspection import CaseInfo, FieldInfo, group_warnings, inspect_case
-from asyncslice.alignment.labels import background_channel
-from asyncslice.alignment.loading import Volume, load_field
+from asyncslice.alignment.labels import background_channel, ignore_value
+from asyncslice.alignment.loading import Volume, load_field, unlabelled_volume
 from asyncslice.alignment.options import ReadOptions
 from asyncslice.alignment.placement import field_files
-from asyncslice.alignment.unlabelled import ignore_value, unlabelled_volume
 
 __all__ = [
     "CaseInfo",

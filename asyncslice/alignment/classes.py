@@ -85,9 +85,8 @@ def _number_segments(cohort: Cohort, field: str, known: dict[int, str]) -> Cohor
     agreed = _distinct(named_maps).difference(*disputes)
     names = given or {segment.value: segment.name for segment in agreed}
     if disputes:
-        cohort = replace(
-            cohort, warnings=[*cohort.warnings, _dispute_warning(named_maps, disputes)]
-        )
+        warning = _dispute_warning(named_maps, disputes)
+        cohort = replace(cohort, warnings=[*cohort.warnings, warning])
     values = _choose_values(_distinct(segmentations), known | names)
     if not names and (unnamed := sorted(maps.keys() - segmentations.keys())):
         _require_own_values(segmentations, values, unnamed[0])

@@ -1,6 +1,6 @@
 """Turning what was saved as a label map into integers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -25,15 +25,14 @@ def integer_labels(voxels: Array, scan: Scan, field: str, nan: float | None) -> 
     replaced = 0
     for index in np.ndindex(voxels.shape[:2]):
         values = scaled(voxels[index], scan)
-        finite = np.isfinite(values)
-        if not finite.all():
+        if (nonfinite := ~np.isfinite(values)).any():
             if nan is None:
                 raise ConversionError(
                     f"{scan.path} is a label map with NaN or infinite voxels. Pass --nan 0 to make "
                     "them background."
                 )
-            replaced += finite.size - int(np.count_nonzero(finite))
-            values[~finite] = nan
+            replaced += int(np.count_nonzero(nonfinite))
+            values[nonfinite] = nan
         rounded = np.rint(values)
         low, high = rounded.min(), rounded.max()
         errors = np.abs(values - rounded)
@@ -82,6 +81,16 @@ def background_channel(voxels: Array) -> int | None:
         for pixels in voxels.swapaxes(0, 1)
     )
     return channel if held[channel] and exceptions <= _SEAMS * voxels[0].size else None
+
+
+def ignore_value(in_use: Iterable[int]) -> int:
+    """Choose a value that no class has: the highest free one of the smallest type."""
+    taken = set(in_use)
+    for highest, lowest in ((255, 1), (2**15 - 1, 256), (2**31 - 1, 2**15)):
+        for value in range(highest, lowest - 1, -1):
+            if value not in taken:
+                return value
+    raise AssertionError("A label map cannot hold that many values.")
 
 
 def scaled(voxels: Array, scan: Scan) -> Array:

@@ -18,6 +18,7 @@ from asyncslice.errors import ConversionError
 from asyncslice.formats.frames import read_frame
 from asyncslice.formats.scan import Padding, Scan
 from asyncslice.grid import Array, Geometry
+from asyncslice.statistics import smallest_label_dtype
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Volume:
 def load_field(case: Case, name: str, options: ReadOptions) -> Volume:
     """Read a field's files, aligned with the patient's image and oriented."""
     return _FieldLoader(case, name, options).load()
+
+
+def unlabelled_volume(geometry: Geometry, channels: int, value: int) -> Volume:
+    """Make a read-only label map that is all `value`, and takes no memory."""
+    voxel = np.array(value, smallest_label_dtype(min(value, 0), value))
+    return Volume(np.broadcast_to(voxel, (channels, *geometry.shape[::-1])), geometry)
 
 
 class _FieldLoader:
@@ -98,10 +105,8 @@ class _FieldLoader:
 
     def _own_values(self, scan: Scan) -> Array:
         """A segmentation as one label map in which its segments keep their values."""
-        merger, labels = (
-            MaskMerger(),
-            np.zeros((1, *scan.shape[::-1]), scan.dtype.newbyteorder("=")),
-        )
+        merger = MaskMerger()
+        labels = np.zeros((1, *scan.shape[::-1]), scan.dtype.newbyteorder("="))
         merger.add(labels[0], scan.read_segments([segment.value for segment in scan.segments]))
         self._paint(merger, {segment.value: segment.name for segment in scan.segments})
         return labels

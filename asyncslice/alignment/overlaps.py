@@ -66,18 +66,13 @@ class MaskMerger:
                 shared = patch.target[mask & (patch.target != 0) & (patch.target != value)]
                 if shared.size:
                     self.overlap += shared.size
-                    covered.update(_distinct(shared))
+                    covered.update(value_counts(shared)[0].tolist())
                 np.copyto(patch.target, value, where=mask)
         self.hidden = sorted(
             value
             for value in covered
             if not any((patch.target == value).any() for patch in self._patches[value])
         )
-
-
-def _distinct(values: Array) -> list[int]:
-    """The values that occur in a flat array, which is quick if they come in runs."""
-    return [int(values[0]), *np.unique(values[1:][values[1:] != values[:-1]]).tolist()]
 
 
 def _bounding_box(pixels: Array) -> tuple[slice, slice]:

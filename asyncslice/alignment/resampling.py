@@ -7,7 +7,8 @@ import numpy as np
 from asyncslice.checks import listing
 from asyncslice.formats.scan import Padding, Scan
 from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import within
+from asyncslice.read import resample
+from asyncslice.statistics import value_counts, within
 
 _POOR_OVERLAP = 0.5
 _PROBES_PER_AXIS = 20
@@ -88,8 +89,6 @@ def loss_warnings(
 
 
 def _resample(voxels: Array, scan: Scan, geometry: Geometry, nearest: bool, fill: float) -> Array:
-    from asyncslice.read import resample
-
     matrix = np.linalg.solve(scan.affine, np.array(geometry.affine))
     return resample(voxels, matrix, geometry.shape[::-1], nearest=nearest, fill=fill)
 
@@ -98,16 +97,15 @@ def _classes(labels: Array) -> set[int]:
     """The values other than 0, or for a one-hot map the channels that are not empty."""
     if len(labels) > 1:
         return {number for number, channel in enumerate(labels) if channel.any()}
-    return {value for pixels in labels[0] for value in np.unique(pixels[pixels != 0]).tolist()}
+    return set(value_counts(labels)[0].tolist()) - {0}
 
 
 def _share_within(scan: Scan, other: Scan) -> float:
     """How much of the volume of `scan` lies in `other`."""
     steps = (np.arange(_PROBES_PER_AXIS) + 0.5) / _PROBES_PER_AXIS
     points = np.array(list(itertools.product(*(steps * size - 0.5 for size in scan.shape), [1])))
-    return float(
-        _is_within(np.linalg.solve(other.affine, scan.affine) @ points.T, other.shape).mean()
-    )
+    to_other = np.linalg.solve(other.affine, scan.affine)
+    return float(_is_within(to_other @ points.T, other.shape).mean())
 
 
 def _is_within(points: Array, shape: tuple[int, ...]) -> Array:

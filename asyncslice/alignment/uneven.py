@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,6 @@ class EvenScan(Scan):
     orientation: Orientation
     sources: Array
     is_label: bool
-
-    @property
-    def files(self) -> list[Path]:
-        return self.source.files
 
     def read(self) -> Array:
         acquired = reorient(self.source.read(), self.orientation)
@@ -96,6 +91,7 @@ def even_out(
         f"{len(heights)} slices, and is resampled to {len(steps)} slices {step:.4g} mm apart."
     ) + (f" Masks lose what only {passed_over} of the thin slices show." if passed_over else "")
     facts: dict[str, Any] = {field.name: getattr(scan, field.name) for field in fields(Scan)} | {
+        "parts": scan.files,
         "shape": (*series.shape[:2], len(steps)),
         "affine": series.affine,
         "stated_affine": None,

@@ -3,7 +3,7 @@ import pytest
 import SimpleITK as sitk
 from scipy.interpolate import interp1d
 from support.dicom import at_heights, box, make_rtstruct, make_seg, save, write_series
-from support.formats import AFFINE, ORDERS, Read, reordered, write_nifti
+from support.formats import AFFINE, ORDERS, Read, reordered, write_nifti, write_segments
 
 from asyncslice.errors import ConversionError
 
@@ -112,3 +112,34 @@ def test_an_uneven_series_and_its_mask_come_onto_another_grid(tmp_path):
     read = Read(tmp_path, resample=True, series=["mr=MR", "ct=CT", "label=@CT"])
     np.testing.assert_allclose(read.values("ct"), interp1d(HEIGHTS, VOXELS)([4, 8, 12]), atol=0.01)
     np.testing.assert_array_equal(read.values("label"), EVEN_LABELS[:, :, [2, 4, 6]])
+
+
+@pytest.mark.parametrize("order", [None, *ORDERS[5::8]])
+def test_overlapping_segments_take_the_nearest_slice(tmp_path, order):
+    series = write_series(tmp_path / "scan", at_heights(*HEIGHTS, voxels=VOXELS))
+    body = np.ones_like(LABELS)
+    if order is None:
+        mask = save(make_seg(series, {"GTV": LABELS, "Skin": body}), tmp_path / "mask.dcm")
+    else:
+        layers, affine = reordered(np.stack([LABELS, body], -1), IN_MILLIMETRES, order)
+        segments = {"GTV": (0, 1), "Skin": (1, 1)}
+        mask = write_segments(tmp_path / "mask.seg.nrrd", layers, segments, affine)
+    (tmp_path / "list.csv").write_text(f"id,image,label\np1,scan,{mask.name}\n")
+    read = Read(tmp_path / "list.csv", resample=True)
+    np.testing.assert_array_equal(read.values("label"), 2 - EVEN_LABELS)
+
+
+def test_a_mask_with_frames_is_not_taken_from_an_earlier_reading(tmp_path):
+    for time in range(3):
+        volume = at_heights(*HEIGHTS, voxels=VOXELS, TemporalPositionIdentifier=time + 1)
+        for image in volume:
+            image.SeriesInstanceUID, image.StudyInstanceUID = "1.2.3", "1.2.4"
+        write_series(tmp_path / "scan", volume, prefix=f"T{time}")
+    frames = np.stack([LABELS, 0 * LABELS, 2 * LABELS], -1)
+    write_nifti(tmp_path / "mask.nii.gz", frames, IN_MILLIMETRES)
+    (tmp_path / "list.csv").write_text("id,image,label\np1,scan,mask.nii.gz\n")
+    for _ in range(2):
+        read = Read(tmp_path / "list.csv", resample=True, frames="patients")
+        for frame, value in ((0, 1), (2, 2)):
+            labels = read.values("label", f"p1_frame00{frame}")
+            np.testing.assert_array_equal(labels, value * EVEN_LABELS)

@@ -300,3 +300,12 @@ def test_a_slice_that_moves_after_its_header_was_read_is_noticed(tmp_path):
     os.utime(save(image, image.path), ns=(0, 0))
     with pytest.raises(ConversionError, match="has changed since its header was read"):
         read.values()
+
+
+def test_a_slice_that_is_inverted_after_its_header_was_read_is_noticed(tmp_path):
+    image = write_series(tmp_path / "p1", Modality="MR")[1]
+    read = Read(tmp_path)
+    image.PhotometricInterpretation = "MONOCHROME1"
+    os.utime(save(image, image.path), ns=(0, 0))
+    with pytest.raises(ConversionError, match="has changed since its header was read"):
+        read.values()

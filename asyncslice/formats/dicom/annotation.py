@@ -31,18 +31,19 @@ class SliceMatch(NamedTuple):
     uneven: UnevenSlices | None
 
 
-def match_slices(heights: Array, image: SeriesScan) -> SliceMatch:
-    """Match z indices to a series' slices as its files state them, or else to its even steps."""
-    stated = image.heights
+def match_slices(heights: Array, image: Scan, axis: int = 2) -> SliceMatch:
+    """Match indices along an axis to the slices that a series' files state, or to even steps."""
+    stated: Array = np.arange(image.shape[axis])
+    if isinstance(image, SeriesScan) and axis == 2:
+        stated = image.heights
     nearest = np.searchsorted((stated[1:] + stated[:-1]) / 2, heights)
     is_stated = np.abs(heights - stated[nearest]) <= OFF_SLICE
     snapped = np.where(is_stated, stated[nearest], np.rint(heights))
     distances = np.abs(heights - snapped)
     if image.uneven is None:
         distances = np.minimum(distances, np.abs(heights - np.rint(heights)))
-        return SliceMatch(
-            np.where(is_stated, nearest, snapped).astype(int), distances, len(stated), None
-        )
+        places = np.where(is_stated, nearest, snapped).astype(int)
+        return SliceMatch(places, distances, len(stated), None)
     # An annotation may still have the slice that the series has lost.
     is_inside = (snapped >= 0) & (snapped <= stated[-1])
     planes = np.union1d(stated, snapped[is_inside])

@@ -153,7 +153,8 @@ def _identify(path: Path, dataset: Any, stamp: Stamp) -> Instance:
         return sys.intern(code(dataset, keyword))
 
     description = text(dataset, "SeriesDescription") or text(dataset, "StructureSetLabel")
-    spaces = [dataset, *items(dataset, "ReferencedFrameOfReferenceSequence")]
+    holders = [dataset, *items(dataset, "ReferencedFrameOfReferenceSequence")]
+    spaces = (code(item, "FrameOfReferenceUID") for item in holders)
     storage = code(dataset, "SOPClassUID") or code(dataset.file_meta, "MediaStorageSOPClassUID")
     image_type, number = shared("ImageType"), code(dataset, "InstanceNumber")
     return Instance(
@@ -164,9 +165,7 @@ def _identify(path: Path, dataset: Any, stamp: Stamp) -> Instance:
         patient=shared("PatientID"),
         study=shared("StudyInstanceUID"),
         series=shared("SeriesInstanceUID"),
-        space=sys.intern(
-            next(filter(None, (code(item, "FrameOfReferenceUID") for item in spaces)), "")
-        ),
+        space=sys.intern(next(filter(None, spaces), "")),
         modality=shared("Modality"),
         number=shared("SeriesNumber"),
         description=sys.intern(description),
@@ -179,20 +178,18 @@ def _identify(path: Path, dataset: Any, stamp: Stamp) -> Instance:
 
 
 def _kind(dataset: Any, storage: str, image_type: list[str], description: str) -> Kind:
-    if kind := _CLASSES.get(storage) or _MODALITIES.get(code(dataset, "Modality")):
+    modality = code(dataset, "Modality")
+    if kind := _CLASSES.get(storage) or _MODALITIES.get(modality):
         return kind
     if "LOCALIZER" in image_type or _SCOUT.search(description):
         return "scout"
-    is_placed = has(dataset, "ImagePositionPatient") or has(
-        dataset, "PerFrameFunctionalGroupsSequence"
-    )
+    placements = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
+    is_placed = any(has(dataset, keyword) for keyword in placements)
     if "SCREEN SAVE" in image_type or (storage.startswith(_SECONDARY_CAPTURE) and not is_placed):
         return "report"
     if has(dataset, "Rows") or _IMAGE_CLASSES.fullmatch(storage):
-        return "report" if code(dataset, "Modality") == "SR" else "image"
-    return (
-        "report" if code(dataset, "Modality") or "DirectoryRecordSequence" in dataset else "unknown"
-    )
+        return "report" if modality == "SR" else "image"
+    return "report" if modality or "DirectoryRecordSequence" in dataset else "unknown"
 
 
 def _describe(

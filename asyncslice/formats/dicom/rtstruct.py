@@ -15,7 +15,6 @@ from asyncslice.formats.dicom.annotation import OFF_SLICE, Annotation, SliceMatc
 from asyncslice.formats.dicom.contours import TooIntricateError, fill_contours, step_limit
 from asyncslice.formats.dicom.elements import code, items, numbers, text
 from asyncslice.formats.dicom.instance import Instance, changed, read_header
-from asyncslice.formats.dicom.stack import SeriesScan
 from asyncslice.formats.grids import LPS_TO_RAS, is_regular, rounding_step
 from asyncslice.formats.refusals import invalid_header, parsing
 from asyncslice.formats.scan import Scan, Segment
@@ -159,12 +158,7 @@ def _extents(regions: Sequence[_Region], affine: Array) -> Array:
 
 def _match(lows: Array, highs: Array, image: Scan, axis: int) -> SliceMatch:
     """The slices across an axis that the contours lie on, and how far any vertex strays."""
-    middles = (lows + highs) / 2
-    if axis == 2 and isinstance(image, SeriesScan):
-        match = match_slices(middles, image)
-    else:
-        places = np.rint(middles)
-        match = SliceMatch(places.astype(int), np.abs(middles - places), image.shape[axis], None)
+    match = match_slices((lows + highs) / 2, image, axis)
     return match._replace(distances=match.distances + (highs - lows) / 2)
 
 

@@ -29,9 +29,8 @@ class SegScan(Annotation):
         for pixels, frame, z in frames:
             if not frame.segment:
                 # A LABELMAP, in which all that is not a chosen segment is background.
-                lookup = np.zeros(
-                    max(int(pixels.max()), *table) + 1, np.min_scalar_type(max(values))
-                )
+                greatest = max(int(pixels.max()), *table)
+                lookup = np.zeros(greatest + 1, np.min_scalar_type(max(values)))
                 lookup[list(table)] = list(table.values())
                 yield z, lookup[pixels]
             elif (value := table.get(frame.segment)) and pixels.any():

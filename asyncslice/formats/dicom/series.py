@@ -49,11 +49,9 @@ class Series:
 
     def __str__(self) -> str:
         first = self.first
-        words = [first.modality, first.number and f"series {first.number}"]
-        return (
-            " ".join(filter(None, [*words, first.description and repr(first.description)]))
-            or "series"
-        )
+        number = first.number and f"series {first.number}"
+        words = [first.modality, number, first.description and repr(first.description)]
+        return " ".join(filter(None, words)) or "series"
 
     def scan(self, path: Path | None = None) -> Scan:
         """The series as a volume or as segments, under the name `path`."""
@@ -82,9 +80,8 @@ def find_series(
     groups: dict[object, Series] = {}
     doubtful = []
     for instance in map(read, dicom_files(files)):
-        if instance.kind == "unplaced" or (
-            instance.problem and instance.kind in ("image", "unknown")
-        ):
+        is_damaged_slice = instance.problem and instance.kind in ("image", "unknown")
+        if is_damaged_slice or instance.kind == "unplaced":
             doubtful.append(instance)
         else:
             groups.setdefault(_key(instance), Series([])).instances.append(instance)
