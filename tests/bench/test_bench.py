@@ -7,6 +7,7 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
+import nibabel as nib
 import numpy as np
 import pytest
 from support import ROOT, save_scan
@@ -16,6 +17,7 @@ if sys.platform != "linux":
 pytest.importorskip("cv2")
 sys.path.append(str(ROOT))
 
+from asyncslice import SliceDataset
 from bench import check, cohorts, copies, pipelines, report
 from bench.job import Job, Work
 from bench.scenarios import ROTATED, SCENARIOS
@@ -57,6 +59,33 @@ def test_the_command_measures_skips_and_refuses_one_wrong_voxel(data):
     (tuning,) = json.loads((data / "tuning.json").read_text()).values()
     engines = SCENARIOS["stored"].contenders["npy"].choices["engine"]
     assert tuple(npy["settings"]["engine"]) == engines[np.argmax(tuning)]
+
+
+def test_varied_scans_keep_their_voxels_and_only_the_peers_copies_are_padded(data, tmp_path):
+    rng, pairs = np.random.default_rng(0), []
+    for name, shape in (("small", (20, 30, 4)), ("wide", (140, 10, 33))):
+        pairs.append((tmp_path / f"{name}.nii", tmp_path / f"{name}-labels.nii"))
+        save_scan(pairs[-1][0], rng.integers(-900, 900, shape).astype(np.float32))
+        save_scan(pairs[-1][1], rng.choice(np.uint8([0, 5]), shape))
+    cohorts.keep_varied(data, pairs)
+    cohort = cohorts.open_cohort(data, "varied")
+    for form in ("npy", "lz4"):
+        copies.prepare(cohort, form)
+    dataset = SliceDataset(cohort.folder / "lz4")
+    assert len(dataset) == len(cohort.slices) == 37
+    for patient, padded_shape in enumerate([(32, 128, 128), (33, 128, 140)]):
+        image, label = (nib.as_closest_canonical(nib.load(f)).get_fdata().T for f in pairs[patient])
+        stored, copy = dataset.volume(cohort.ids[patient]), cohort.path("npy", "image", patient)
+        assert np.array_equal(stored["image"][0], image)
+        assert np.array_equal(stored["label"][0], label / 5 * (patient + 1))
+        assert np.load(copy).shape == padded_shape
+        assert np.array_equal(np.load(copy)[tuple(map(slice, image.shape))], image)
+
+
+def test_a_scan_of_fractions_is_refused_rather_than_rounded(data, tmp_path):
+    save_scan(tmp_path / "pet.nii", np.full((48, 48, 3), 0.5, np.float32))
+    with pytest.raises(SystemExit, match="pet.nii has values that int16 cannot hold"):
+        cohorts.keep_varied(data, [(tmp_path / "pet.nii", tmp_path / "labels.nii")])
 
 
 def blurred(label):
