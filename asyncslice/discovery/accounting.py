@@ -4,13 +4,12 @@ import os
 from functools import cache
 from pathlib import Path
 
-from asyncslice.checks import abridged
+from asyncslice.checks import abridged, counted
 from asyncslice.discovery.names import RESLICED
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import Listing, unwrapped, walk
 from asyncslice.errors import ConversionError
-from asyncslice.formats.names import format_name, stem
-from asyncslice.formats.nifti.names import pair_files
+from asyncslice.formats.names import format_name, pair_files, stem
 
 # Scans outside a list's own folder are compared with what lies this near to them.
 _NEARBY = 2
@@ -39,23 +38,18 @@ def left_out(pairing: Pairing, listing: Listing) -> list[Path]:
 
 def warn_of_left_out(pairing: Pairing, listing: Listing, remedy: str) -> None:
     """Count and name whatever looks like a scan and is not in use."""
-    if scans := left_out(pairing, listing):
-        count = "1 scan" if len(scans) == 1 else f"{len(scans)} scans"
-        pairing.warnings.append(f"Left out {count} of {listing.root}: {abridged(scans)}. {remedy}")
-    if files := [
-        path for path in listing.unreadable if listing.root / path not in pairing.accounted
-    ]:
-        count = "1 file" if len(files) == 1 else f"{len(files)} files"
-        pairing.warnings.append(
-            f"Left out {count} of {listing.root} in a format that cannot be read: "
-            f"{abridged(files)}. To use such a scan, convert it to NIfTI."
-        )
-    if listing.archives:
-        count = "1 archive" if len(listing.archives) == 1 else f"{len(listing.archives)} archives"
-        pairing.warnings.append(
-            f"Left out {count} of {listing.root}: {abridged(listing.archives)}. Unpack those that "
-            "hold scans."
-        )
+    root = listing.root
+    unreadable = [path for path in listing.unreadable if root / path not in pairing.accounted]
+    to_nifti = "To use such a scan, convert it to NIfTI."
+    for paths, noun, why, advice in (
+        (left_out(pairing, listing), "scan", "", remedy),
+        (unreadable, "file", " in a format that cannot be read", to_nifti),
+        (listing.archives, "archive", "", "Unpack those that hold scans."),
+    ):
+        if paths:
+            pairing.warnings.append(
+                f"Left out {counted(len(paths), noun)} of {root}{why}: {abridged(paths)}. {advice}"
+            )
     pairing.warnings += [f"Scans may be out of sight. {text}" for text in listing.problems[:1]]
 
 

@@ -1,5 +1,6 @@
 """Joining the columns of a table to the patients of any layout."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,42 +15,40 @@ from asyncslice.errors import ConversionError
 _OWN_TABLES = ("meta.csv", "participants.tsv")
 
 
-def join_own_tables(cohort: Cohort, folders: list[Path], given: Path | None) -> Cohort:
+def join_own_tables(cohort: Cohort, folders: list[Path], given: Path | None) -> None:
     """Join the tables that a dataset brings along. A bad one only gives a warning."""
     for path in (folder / name for folder in dict.fromkeys(folders) for name in _OWN_TABLES):
-        if path != given and (path.exists() or path.is_symlink()):
+        if path != given and os.path.lexists(path):
             try:
-                cohort = join_table(cohort, path)
+                join_table(cohort, path)
             except ConversionError as error:
-                warning = f"The attributes in {path.name} are left out. {error}"
-                cohort = replace(cohort, warnings=[*cohort.warnings, warning])
-    return cohort
+                cohort.warnings.append(f"The attributes in {path.name} are left out. {error}")
 
 
-def join_table(cohort: Cohort, path: Path) -> Cohort:
+def join_table(cohort: Cohort, path: Path) -> None:
     """Give each patient the row that has its id, or else that of its `subject`."""
     table = read_typed_table(path)
     rows = _rows_by_id(path, table)
-    matched = {patient for patient in cohort.failures if patient in rows}
-    cases, without_row, replaced = [], [], set()
+    matched = cohort.failures.keys() & rows.keys()
+    without_row, replaced = [], set()
     for case in cohort.cases:
         key = next((key for key in _keys(case) if key in rows), None)
         if key is None:
             without_row.append(case.id)
-            attributes = case.attributes
         else:
             matched.add(key)
-            row = {name: cells[rows[key]] for name, cells in table.columns.items()}
+            row = table.row(rows[key])
             replaced |= {name for name, own in case.attributes.items() if row.get(name, own) != own}
-            attributes = case.attributes | row
-        cases.append(replace(case, attributes=attributes))
+            case.attributes.update(row)
     unmatched = [key for key in rows if key not in matched]
     if cohort.cases and not matched:
         raise ConversionError(
             f"No row of {path} matches a patient. Its ids are {abridged(unmatched) or 'missing'}, "
             f"but the patients are {abridged(without_row)}."
         )
-    warnings = list(table.warnings)
+    cohort.notes += table.notes
+    warnings = cohort.warnings
+    warnings += table.warnings
     if unmatched:
         warnings.append(
             f"{len(unmatched)} of the rows of {path} match no patient: {abridged(unmatched)}."
@@ -61,32 +60,27 @@ def join_table(cohort: Cohort, path: Path) -> Cohort:
         )
     if replaced:
         warnings.append(f"{path} replaces the source's own values of {abridged(sorted(replaced))}.")
-    return replace(
-        cohort, cases=cases, notes=cohort.notes + table.notes, warnings=cohort.warnings + warnings
-    )
 
 
-def complete_attributes(cohort: Cohort, known: Mapping[str, Attributes]) -> Cohort:
+def complete_attributes(cohort: Cohort, known: Mapping[str, Attributes]) -> None:
     """Give every patient every attribute: the source's value, else a `known` one, else None."""
     given = dict.fromkeys(name for case in cohort.cases for name in case.attributes)
     stored = dict.fromkeys(name for case in cohort.cases for name in known.get(case.id, ()))
     blank: Attributes = given | stored
-    cases = [
+    cohort.cases = [
         replace(case, attributes=blank | known.get(case.id, {}) | case.attributes)
         for case in cohort.cases
     ]
-    notes, warnings = list(cohort.notes), list(cohort.warnings)
     if kept := [name for name in stored if name not in given]:
-        notes.append(
+        cohort.notes.append(
             f"The store keeps the attributes {abridged(kept, 8)}, which this run was not given. "
             "--overwrite drops them."
         )
-        if new := [case.id for case in cases if case.id not in known]:
-            warnings.append(
+        if new := [case.id for case in cohort.cases if case.id not in known]:
+            cohort.warnings.append(
                 f"The new patients {abridged(new)} have None for {abridged(kept)}. Give their "
                 "values with --attributes."
             )
-    return replace(cohort, cases=cases, notes=notes, warnings=warnings)
 
 
 def _keys(case: Case) -> list[str]:
@@ -101,7 +95,7 @@ def _rows_by_id(path: Path, table: TypedTable) -> dict[str, int]:
     rows: dict[str, int] = {}
     for position, patient in enumerate(table.patients):
         first = rows.setdefault(patient, position)
-        if any(cells[first] != cells[position] for cells in table.columns.values()):
+        if first != position and table.row(first) != table.row(position):
             raise ConversionError(
                 f"Lines {table.lines[first]} and {table.lines[position]} of {path} give "
                 f"{patient!r} different values. Keep one row per patient."

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from asyncslice.checks import counted
 from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.scan import Scan
 
@@ -49,9 +50,9 @@ class Case:
         return min(self.fields.values(), key=lambda source: source.is_label).files[0]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cohort:
-    """What a source holds.
+    """What a source holds. Each step of discovery adds to it.
 
     Attributes:
         root: The folder that the source's paths are relative to.
@@ -91,5 +92,5 @@ def failure_error(failures: Mapping[str, str], remedy: str = "") -> ConversionEr
     ]
     if len(lines) > _LISTED_FAILURES:
         lines[_LISTED_FAILURES:] = [f"  ... and {len(lines) - _LISTED_FAILURES} more."]
-    count = "1 patient" if len(failures) == 1 else f"{len(failures)} patients"
+    count = counted(len(failures), "patient")
     return ConversionError(Lines.of(f"{count} cannot be read:", *lines, *filter(None, [remedy])))

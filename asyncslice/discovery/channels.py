@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from asyncslice.discovery.cases import Case, Cohort
 from asyncslice.discovery.names import is_role
@@ -12,9 +11,8 @@ from asyncslice.formats.names import stem
 from asyncslice.formats.readers import inspect
 
 
-def name_channels(cohort: Cohort, patterns: Sequence[Pattern]) -> Cohort:
+def name_channels(cohort: Cohort, patterns: Sequence[Pattern]) -> None:
     """Name the channels that the source leaves without names, where each is a file of its own."""
-    found = {}
     for field in cohort.fields:
         cases = [case for case in cohort.cases if field in case.fields]
         if field in cohort.channel_names or not cases or not _has_file_per_channel(cases[0], field):
@@ -25,8 +23,7 @@ def name_channels(cohort: Cohort, patterns: Sequence[Pattern]) -> Cohort:
         else:
             names = _agreed_words({case.fields[field].files for case in cases})
         if names:
-            found[field] = list(names)
-    return replace(cohort, channel_names=cohort.channel_names | found)
+            cohort.channel_names[field] = list(names)
 
 
 def _has_file_per_channel(case: Case, field: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Attributes
-from asyncslice.discovery.description import Description
-from asyncslice.discovery.listed_paths import add_listed, locate, names_scans, names_unreadable
+from asyncslice.discovery.description import Description, read_description
+from asyncslice.discovery.listed_paths import add_listed, is_left_out, locate, names_scans
 from asyncslice.discovery.names import (
     common_start,
     is_role,
@@ -37,10 +37,10 @@ class _Entry:
         return [clean(text) for text in texts if isinstance(text, str) and clean(text)]
 
 
-def has_dataset_key(description: Description) -> bool:
-    """Tell whether the description lists nnU-Net's cases, in place of imagesTr and labelsTr."""
-    cases = description.entries.get("dataset")
-    return isinstance(cases, dict) and any(isinstance(case, dict) for case in cases.values())
+def read_datalist(path: Path) -> Pairing:
+    """Pair the cases that a JSON file lists, in either form."""
+    description = read_description(path)
+    return pair_dataset_key(description) or _pair_sections(description)
 
 
 def has_sections(description: Description) -> bool:
@@ -48,9 +48,11 @@ def has_sections(description: Description) -> bool:
     return bool(_entries(description))
 
 
-def pair_dataset_key(description: Description) -> Pairing:
-    """Pair the cases under nnU-Net's key `dataset`."""
-    cases = description.entries["dataset"]
+def pair_dataset_key(description: Description) -> Pairing | None:
+    """Pair the cases under nnU-Net's key `dataset`, which stands in for imagesTr and labelsTr."""
+    cases = description.entries.get("dataset")
+    if not isinstance(cases, dict) or not any(isinstance(case, dict) for case in cases.values()):
+        return None
     entries = []
     for number, case in enumerate(cases.values(), 1):
         values = _lower_keys(case) if isinstance(case, dict) else {}
@@ -59,15 +61,17 @@ def pair_dataset_key(description: Description) -> Pairing:
             key: list(map(os.path.expandvars, listed.paths(key))) for key in ("image", "label")
         }
         entries.append(_Entry("dataset", number, listed.values | expanded))
-    pairing = Pairing(description.path.parent, f"the nnU-Net cases in {description.path.name}")
+    pairing = Pairing(
+        description.path.parent, f"the nnU-Net cases in {description.path.name}", description
+    )
     fields = _fields(pairing, description, entries)
     _add_entries(pairing, description, fields, list(zip(map(clean, cases), entries, strict=True)))
     return pairing
 
 
-def pair_datalist(description: Description) -> Pairing:
+def _pair_sections(description: Description) -> Pairing:
     """Pair the entries of all sections. Each has its section, its fold and so on as attributes."""
-    pairing = Pairing(description.path.parent, "a MONAI datalist")
+    pairing = Pairing(description.path.parent, "a MONAI datalist", description)
     entries = _entries(description)
     fields = _fields(pairing, description, entries)
     image = "image" if "image" in fields else fields[0]
@@ -142,12 +146,7 @@ def _fields(pairing: Pairing, description: Description, entries: list[_Entry]) -
     for key, found in texts.items():
         if key not in ID_COLUMNS and names_scans(pairing.root, found):
             fields.append(key)
-        elif example := names_unreadable(key, found):
-            pairing.warnings.append(
-                f"The key {key!r} of {description.path} is left out, since files such as {example} "
-                "are in a format that cannot be read. To have it, convert them to NIfTI."
-            )
-            pairing.accounted.update(pairing.root / text for text in found)
+        elif is_left_out(pairing, key, found, f"key {key!r} of {description.path}"):
             for entry in entries:
                 entry.values.pop(key, None)
     if not fields:
@@ -163,18 +162,11 @@ def _add_entries(
 ) -> None:
     keys = dict.fromkeys(key for _, entry in cases for key in entry.values)
     others = [key for key in keys if key not in fields and key not in ID_COLUMNS[:2]]
-    for name in fields:
-        for channel in range(max(len(entry.paths(name)) for _, entry in cases)):
-            pairing.expect(name, f"a path in {description.path.name}", str(channel))
     for patient, entry in cases:
         pairing.attributes[patient] = _scalars(entry, others)
         for name in fields:
             where = f"{description.path}, entry {entry.number} of {entry.section!r}, key {name!r}"
-            for channel, text in enumerate(entry.paths(name)):
-                add_listed(pairing, patient, name, str(channel), text, where)
-            if not entry.paths(name):
-                pairing.leave_empty(patient, name, f"{where}: the path is missing.")
-    description.apply(pairing)
+            add_listed(pairing, patient, name, entry.paths(name), where)
 
 
 def _scalars(entry: _Entry, keys: list[str]) -> Attributes:
@@ -194,7 +186,8 @@ def _choose_ids(entries: list[_Entry], image: str) -> list[str]:
         or [PurePosixPath(f"{entry.section}_{entry.number}")]
         for entry in entries
     ]
-    choices = [[str(entry.values.get(key, "")) for entry in entries] for key in ID_COLUMNS]
+    given = ([entry.values.get(key) for entry in entries] for key in ID_COLUMNS)
+    choices = [list(map(str, ids)) for ids in given if None not in ids]
     readers: list[Callable[[list[PurePosixPath]], str]] = [
         _common_name,
         lambda files: files[0].parent.name,

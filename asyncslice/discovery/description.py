@@ -1,11 +1,12 @@
 """What a dataset.json says about classes and channels."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.cases import Cohort
 from asyncslice.discovery.table import clean
 from asyncslice.discovery.text import read_json
 from asyncslice.errors import ConversionError
@@ -31,75 +32,62 @@ class Description:
     regions: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def name_classes(self, pairing: Pairing, name: str) -> None:
-        """Give a label field these class names, and nnU-Net's ignore class and regions."""
-        if self.classes:
-            pairing.class_names[name] = self.classes
-        for value, text in self.classes.items():
-            if text.lower() == "ignore":
-                pairing.ignore_values[name] = int(value)
-        if self.regions:
-            pairing.regions[name] = self.regions
-            self._order_regions(pairing, name)
 
-    def _order_regions(self, pairing: Pairing, name: str) -> None:
-        order = self.entries.get("regions_class_order")
-        if order is None:
-            return
-        with suppress(ValueError):
-            if isinstance(order, list) and len(order) == len(self.regions):
-                pairing.regions_class_order[name] = [_whole("order", value) for value in order]
-                return
-        pairing.warnings.append(
-            f"The regions_class_order of {self.path} is left out. It needs a class value for each "
-            f"of the {len(self.regions)} regions."
-        )
-
-    def apply(self, pairing: Pairing) -> None:
-        """Name the classes of the field `label`, and the channels of `image`."""
-        pairing.notes += self.notes
-        pairing.is_described = True
-        self.name_classes(pairing, "label")
-        if self.channels and ("image" in pairing.fields or not pairing.fields):
-            pairing.channel_names["image"] = self.channels
+def apply_names(cohort: Cohort, description: Description) -> None:
+    """Name the classes of `label` and the channels of `image`, as the source's own file does."""
+    if "label" in cohort.labels:
+        _name_classes(cohort, "label", description)
+    if description.channels and "image" in cohort.fields:
+        cohort.channel_names.setdefault("image", description.channels)
 
 
-def borrow_names(pairing: Pairing, labels: list[str]) -> None:
+def borrow_names(cohort: Cohort) -> None:
     """Take names from a dataset.json beside files that were paired without it."""
-    if pairing.is_described:
-        return
     try:
-        description = read_description(pairing.root / DESCRIPTION_NAME)
+        description = read_description(Path(cohort.root, DESCRIPTION_NAME))
     except ConversionError as error:
-        pairing.warnings.append(f"Classes and channels are left without names. {error}")
+        cohort.warnings.append(f"Classes and channels are left without names. {error}")
         return
-    pairing.notes += description.notes
-    plain = [name for name in labels if not pairing.is_merged(name)]
-    for name in plain:
-        in_labels = any(_folder_name(path).startswith("labels") for path in pairing.files(name))
-        if len(plain) == 1 or name == "label" or in_labels:
-            description.name_classes(pairing, name)
-    for name in pairing.fields:
-        # The patterns may take nnU-Net's channels in any order, and into any fields.
-        own = (pairing.files(name, patient) for patient in pairing.patients)
-        files = max(own, key=len, default=[])
-        if name in labels or not files or not _folder_name(files[0]).startswith("images"):
-            continue
-        by_number = {f"_{number:04}": text for number, text in enumerate(description.channels)}
-        names = [by_number.get(stem(path.name)[-5:], "") for path in files]
-        if all(names):
-            pairing.channel_names.setdefault(name, names)
-        elif len(files) == 1 and description.channels:
-            pairing.channel_names.setdefault(name, description.channels)
+    cohort.notes += description.notes
+    # A field that is merged from masks has its names already.
+    plain = [name for name in cohort.labels if name not in cohort.class_names]
+    by_number = {f"_{number:04}": text for number, text in enumerate(description.channels)}
+    for name in cohort.fields:
+        files = next((case.fields[name].files for case in cohort.cases if name in case.fields), ())
+        folder = Path(files[0]).parent.name.lower() if files else ""
+        if name in plain and (len(plain) == 1 or name == "label" or folder.startswith("labels")):
+            _name_classes(cohort, name, description)
+        elif by_number and name not in cohort.labels and folder.startswith("images"):
+            # The patterns may take nnU-Net's channels in any order, and into any fields.
+            names = [by_number.get(stem(file)[-5:], "") for file in files]
+            if all(names) or len(files) == 1:
+                cohort.channel_names.setdefault(name, names if all(names) else description.channels)
 
 
-def _folder_name(path: Path) -> str:
-    return path.parent.name.lower()
+def _name_classes(cohort: Cohort, name: str, description: Description) -> None:
+    """Give a label field its class names, and nnU-Net's ignore class and regions."""
+    if description.classes:
+        cohort.class_names[name] = description.classes
+    for value, text in description.classes.items():
+        if text.lower() == "ignore":
+            cohort.ignore_values[name] = int(value)
+    if not description.regions:
+        return
+    cohort.regions[name] = description.regions
+    if (order := description.entries.get("regions_class_order")) is not None:
+        with suppress(ValueError):
+            if isinstance(order, list) and len(order) == len(description.regions):
+                cohort.regions_class_order[name] = [_whole("order", value) for value in order]
+                return
+        cohort.warnings.append(
+            f"The regions_class_order of {description.path} is left out. It needs a class value "
+            f"for each of the {len(description.regions)} regions."
+        )
 
 
 def read_description(path: Path) -> Description:
     """Read a dataset.json. A file that does not exist gives an empty description."""
-    if not (path.is_symlink() or path.exists()):
+    if not os.path.lexists(path):
         return Description(path)
     notes: list[str] = []
     try:
@@ -133,23 +121,15 @@ def _by_number(names: Any) -> dict[str, str]:
     ):
         found = {int(clean(key)): name for key, name in names.items()}
     else:
-        regions = {
-            name: value if isinstance(value, list) else [value] for name, value in names.items()
-        }
         # A region of several values is not a class: no voxel of the label map has it as its value.
-        found = {
-            _whole(name, values[0]): name for name, values in regions.items() if len(values) == 1
-        }
+        lone = {name: values[0] for name, values in _as_lists(names).items() if len(values) == 1}
+        found = {_whole(name, value): name for name, value in lone.items()}
     return {str(value): clean(found[value]) or str(value) for value in sorted(found)}
 
 
 def _regions(labels: Any) -> dict[str, list[int]]:
     """Return nnU-Net's regions. Once a label has several values, every label is a region."""
-    if not isinstance(labels, dict):
-        return {}
-    members = {
-        name: value if isinstance(value, list) else [value] for name, value in labels.items()
-    }
+    members = _as_lists(labels) if isinstance(labels, dict) else {}
     if all(len(values) < 2 for values in members.values()):
         return {}
     regions = {
@@ -158,6 +138,10 @@ def _regions(labels: Any) -> dict[str, list[int]]:
     return {
         name: values for name, values in regions.items() if any(values) and name.lower() != "ignore"
     }
+
+
+def _as_lists(labels: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: value if isinstance(value, list) else [value] for name, value in labels.items()}
 
 
 def _whole(name: str, value: Any) -> int:

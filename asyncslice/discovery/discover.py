@@ -13,16 +13,14 @@ from asyncslice.discovery.accounting import (
 from asyncslice.discovery.attributes import complete_attributes, join_own_tables, join_table
 from asyncslice.discovery.cases import Attributes, Cohort, failure_error
 from asyncslice.discovery.channels import name_channels
-from asyncslice.discovery.datalist import (
-    has_dataset_key,
-    has_sections,
-    pair_datalist,
-    pair_dataset_key,
+from asyncslice.discovery.datalist import has_sections, read_datalist
+from asyncslice.discovery.description import (
+    DESCRIPTION_NAME,
+    apply_names,
+    borrow_names,
+    read_description,
 )
-from asyncslice.discovery.description import DESCRIPTION_NAME, borrow_names, read_description
-from asyncslice.discovery.dicom import pair_series
 from asyncslice.discovery.frames import LabelFrame, parse_frames, parse_label_frame, split_frames
-from asyncslice.discovery.layouts.decathlon import pair_listed_cases
 from asyncslice.discovery.layouts.detection import detect_layout
 from asyncslice.discovery.manifest import read_manifest
 from asyncslice.discovery.pairing import Pairing
@@ -32,9 +30,9 @@ from asyncslice.discovery.subjects import infer_subjects
 from asyncslice.discovery.walk import ARCHIVES, Listing, unusable, walk
 from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.formats.names import extension, is_unreadable, stem
+from asyncslice.formats.readers import import_reader
 
 _TABLES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
-_TAKE_IN = "--field NAME=PATTERN takes in any scan."
 
 
 def discover(
@@ -53,17 +51,9 @@ def discover(
 ) -> Cohort:
     """Pair the files of a source by patient id. A few scans may be read, to tell their roles.
 
+    The arguments mean what they do to `convert`, except for these.
+
     Args:
-        source: A scan, a folder, a CSV manifest or a JSON datalist.
-        field: Patterns that replace the detection of a folder's layout, as "NAME=PATTERN" texts
-            or as a mapping from each name to one pattern or to one per channel.
-        label: The fields that are label maps; "none" or an empty list for no field. By default,
-            those whose name or voxels say so.
-        allow_unlabelled: Keep the patients that have no file for a label field.
-        attributes: A table whose columns are joined to the patients by id.
-        frames: "patients" makes each time frame of a 4D file a patient.
-        label_frame: The frame that a 3D label map belongs to, or "all". Others are unlabelled.
-        series: Which DICOM series to take, where a patient has several.
         skip_errors: List incomplete patients in `Cohort.failures`, and do not raise.
         known_roles: By field, whether an existing store has it as a label map. Only `label`
             overrules this.
@@ -93,19 +83,21 @@ def discover(
         pairing = _read_file(path)
     labels = choose_labels(pairing, parse_labels(label), roles)
     warn_of_copies(pairing)
-    if path.is_dir():
-        borrow_names(pairing, labels)
     cohort = pairing.finish(labels, allow_unlabelled)
+    if pairing.description:
+        apply_names(cohort, pairing.description)
+    elif path.is_dir():
+        borrow_names(cohort)
     if frames == "patients":
-        cohort = split_frames(cohort, label_frame)
-    table = None if not attributes else absolute(attributes)
+        split_frames(cohort, label_frame)
+    table = absolute(attributes) if attributes else None
     if path.is_dir():
-        cohort = join_own_tables(cohort, [path, pairing.root], table)
+        join_own_tables(cohort, [path, pairing.root], table)
     if table is not None:
-        cohort = join_table(cohort, table)
-    known = known_attributes or {}
-    cohort = complete_attributes(infer_subjects(cohort, known), known)
-    cohort = name_channels(cohort, patterns)
+        join_table(cohort, table)
+    infer_subjects(cohort, known_attributes or {})
+    complete_attributes(cohort, known_attributes or {})
+    name_channels(cohort, patterns)
     if cohort.failures and not (skip_errors and cohort.cases):
         remedy = (
             f"The source was read as: {cohort.layout}. If that is wrong, describe it with --field "
@@ -164,21 +156,23 @@ def _read_folder(
         return _read_scan(root)
     if series or listing.is_all_dicom():
         return _read_series(listing, series)
-    pairing = None if listing.scans else pair_listed_cases(root)
     try:
-        pairing = pairing or detect_layout(listing, by_frame, known_roles)
+        pairing = detect_layout(listing, by_frame, known_roles)
     except ConversionError as error:
         if not listing.dicom:
             raise
         remedy = "To read the DICOM alone, pass --series image=CT."
         raise ConversionError(Lines.of(str(error), remedy)) from None
-    warn_of_left_out(pairing, listing, _TAKE_IN)
+    warn_of_left_out(pairing, listing, "--field NAME=PATTERN takes in any scan.")
     return pairing
 
 
 def _read_series(listing: Listing, series: FieldPatterns | None) -> Pairing:
     root = listing.root
-    pairing = pair_series(root, [root / file for file in listing.dicom_files()], series)
+    import_reader("dicom.series", root)  # Without pydicom, this says what to install.
+    from asyncslice.discovery.dicom.choice import choose_series
+
+    pairing = choose_series(root, [root / file for file in listing.dicom_files()], series)
     pairing.accounted |= {root / path for path in [*listing.dicom, *listing.dicom_files()]}
     warn_of_left_out(pairing, listing, "They are not DICOM. A CSV manifest can pair any formats.")
     return pairing
@@ -186,11 +180,8 @@ def _read_series(listing: Listing, series: FieldPatterns | None) -> Pairing:
 
 def _read_file(path: Path) -> Pairing:
     name = path.name.lower()
-    if name.endswith(_TABLES):
-        return read_manifest(path)
-    if name.endswith(".json"):
-        description = read_description(path)
-        pairing = (pair_dataset_key if has_dataset_key(description) else pair_datalist)(description)
+    if name.endswith((*_TABLES, ".json")):
+        pairing = read_datalist(path) if name.endswith(".json") else read_manifest(path)
         warn_of_unlisted(pairing, path)
         return pairing
     if name.endswith(ARCHIVES):

@@ -1,7 +1,5 @@
 """Making a patient of each time frame."""
 
-from dataclasses import replace
-
 from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Case, Cohort
 from asyncslice.errors import ConversionError, UsageError
@@ -44,9 +42,9 @@ def series_id(case: Case) -> str:
     return case.id if case.frame is None else case.id.rpartition("_frame")[0]
 
 
-def split_frames(cohort: Cohort, label_frame: LabelFrame) -> Cohort:
+def split_frames(cohort: Cohort, label_frame: LabelFrame) -> None:
     """Make a patient of each frame, with the attributes `subject` and `frame`."""
-    cases, failures = [], dict(cohort.failures)
+    cases = []
     static_images: list[str] = []
     partly_drawn: list[str] = []
     for case in cohort.cases:
@@ -65,7 +63,7 @@ def split_frames(cohort: Cohort, label_frame: LabelFrame) -> Cohort:
                 if source.is_label and len(cohort.labels) < len(cohort.fields)
             }
         except ConversionError as error:
-            failures[case.id] = str(error)
+            cohort.failures[case.id] = str(error)
             continue
         for name, found in scans.items():
             static = [str(scan.path) for scan in found if _frames(scan) < count]
@@ -81,21 +79,18 @@ def split_frames(cohort: Cohort, label_frame: LabelFrame) -> Cohort:
             }
             attributes = {"subject": case.id, **case.attributes, "frame": frame}
             cases.append(Case(frame_id(case.id, frame), fields, attributes, frame))
-    notes, warnings = list(cohort.notes), list(cohort.warnings)
     if static_images:
-        warnings.append(
+        cohort.warnings.append(
             "These images have one frame, which every frame of their patient gets: "
             f"{abridged(static_images)}."
         )
     if partly_drawn:
-        notes.append(
+        cohort.notes.append(
             f"The label maps of {abridged(partly_drawn)} are empty in some frames, which count as "
             "unlabelled. If those are truly background, pass --label-frame all."
         )
-    cases.sort(key=lambda case: case.id)
-    return replace(
-        cohort, cases=cases, failures=dict(sorted(failures.items())), notes=notes, warnings=warnings
-    )
+    cohort.cases = sorted(cases, key=lambda case: case.id)
+    cohort.failures = dict(sorted(cohort.failures.items()))
 
 
 def _frames(scan: Scan) -> int:

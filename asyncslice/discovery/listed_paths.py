@@ -35,34 +35,46 @@ def names_scans(folder: Path, texts: Sequence[str]) -> bool:
     return any(not unusable(path) and is_scan(path) for path in paths)
 
 
-def names_unreadable(name: str, texts: Sequence[str]) -> str | None:
-    """Return a text under the heading `name` that is the path of a scan without a reader."""
+def is_left_out(pairing: Pairing, name: str, texts: Sequence[str], what: str) -> bool:
+    """Tell whether a column or key lists scans that have no reader, and warn if so."""
     is_field = is_role(name) or may_be_label_name(name)
-    paths = (
-        text for text in texts if is_unreadable(text) or (is_field and _FILE_NAME.search(text))
-    )
-    return next(paths, None)
+    for text in texts:
+        if is_unreadable(text) or (is_field and _FILE_NAME.search(text)):
+            pairing.warnings.append(
+                f"The {what} is left out, since files such as {text} are in a format that cannot "
+                "be read. To have it as a field, convert them to NIfTI."
+            )
+            pairing.accounted.update(pairing.root / text for text in texts)
+            return True
+    return False
 
 
-def add_listed(
-    pairing: Pairing, patient: str, name: str, channel: str, text: str, where: str
-) -> None:
-    """Give a patient the file that is listed at `where`, or fail the patient."""
-    path = unwrapped(locate(pairing.root, text))
+def add_listed(pairing: Pairing, patient: str, name: str, texts: list[str], where: str) -> None:
+    """Give a patient a field's files, which are listed at `where`. An empty text is a gap."""
+    for channel, text in enumerate(texts or [""]):
+        pairing.expect(name, "another path in the list", str(channel))
+        if not text:
+            pairing.leave_empty(patient, name, f"{where}: the path is missing.")
+            continue
+        path = unwrapped(locate(pairing.root, text))
+        if problem := _problem(path, text, pairing.notes):
+            pairing.accounted.add(path)
+            pairing.failures[patient] = f"{where}: {problem}"
+        else:
+            pairing.add(patient, name, path, str(channel))
+
+
+def _problem(path: Path, text: str, notes: list[str]) -> str | None:
+    """Say why a listed path is no scan, if so. The list's `notes` name a guessed encoding."""
     problem = unusable(path)
     if problem and PureWindowsPath(text).drive:
-        problem = f"{text} does not exist on this machine. Make the paths relative to the list."
-    elif problem and problem.endswith("does not exist."):
-        problem += " Paths are relative to the list's folder."
-        if not text.isascii():
-            problem = " ".join([problem, *pairing.notes])  # They name a guessed encoding.
-    elif not problem and not extension(path.name):
+        return f"{text} does not exist on this machine. Make the paths relative to the list."
+    if problem and problem.endswith("does not exist."):
+        hints = [] if text.isascii() else notes
+        return " ".join([problem, "Paths are relative to the list's folder.", *hints])
+    if not problem and not extension(path.name):
         if is_unreadable(path.name):
-            problem = f"{path} is in a format that cannot be read. Convert it to NIfTI."
-        elif path.is_dir() and not is_scan(path):
-            problem = f"{path} is a folder, but neither a DICOM series nor a Zarr image."
-    if problem:
-        pairing.accounted.add(path)
-        pairing.failures[patient] = f"{where}: {problem}"
-    else:
-        pairing.add(patient, name, path, channel)
+            return f"{path} is in a format that cannot be read. Convert it to NIfTI."
+        if path.is_dir() and not is_scan(path):
+            return f"{path} is a folder, but neither a DICOM series nor a Zarr image."
+    return problem

@@ -83,6 +83,12 @@ def split_modality(name: str) -> SplitName:
     return SplitName(match[1] or "", match[2].lower()) if match else SplitName(name)
 
 
+def split_channel_number(name: str) -> SplitName:
+    """Split nnU-Net's "case_7_0001" into "case_7" and "0001"."""
+    match = re.fullmatch(r"(.+)_(\d{4})", name)
+    return SplitName(match[1], match[2]) if match else SplitName(name)
+
+
 def split_last_word(name: str) -> SplitName:
     """Split "p1_liver" into "p1" and "liver". The suffix is empty if it is no word."""
     match = re.fullmatch(r"(.+)[-_]([^\W\d_][^\W_]*)", name)

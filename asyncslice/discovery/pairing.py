@@ -3,43 +3,38 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
 
+from asyncslice.checks import abridged
 from asyncslice.discovery.cases import Attributes, Case, Cohort, FieldSource
+from asyncslice.discovery.description import Description
 from asyncslice.discovery.walk import unusable, unwrapped
 from asyncslice.errors import ConversionError
 from asyncslice.formats.names import format_name
 from asyncslice.formats.scan import Scan
-
-T = TypeVar("T")
 
 
 class Pairing:
     """What a layout, patterns or a list of files say about a source, on the way to a `Cohort`.
 
     Attributes:
+        description: The dataset.json or datalist by which the files were paired.
         labels: The fields that the source itself declares to be label maps.
         frames: By patient, the time frame that it stands for.
-        is_described: Whether a dataset.json has given its names already.
         accounted: The scans that are in use, or that a warning names.
     """
 
-    def __init__(self, root: Path, layout: str) -> None:
+    def __init__(self, root: Path, layout: str, description: Description | None = None) -> None:
         self.root = root
         self.layout = layout
-        self.notes: list[str] = []
+        self.description = description
+        self.notes = list(description.notes) if description else []
         self.warnings: list[str] = []
         self.listing: list[str] = []
         self.failures: dict[str, str] = {}
         self.attributes: dict[str, Attributes] = {}
         self.frames: dict[str, int] = {}
         self.labels: set[str] = set()
-        self.class_names: dict[str, dict[str, str]] = {}
         self.channel_names: dict[str, list[str]] = {}
-        self.ignore_values: dict[str, int] = {}
-        self.regions: dict[str, dict[str, list[int]]] = {}
-        self.regions_class_order: dict[str, list[int]] = {}
-        self.is_described = False
         self.accounted: set[Path] = set()
         self._channels: dict[str, dict[str, str]] = {}
         self._classes: dict[str, set[str]] = defaultdict(set)
@@ -89,10 +84,6 @@ class Pairing:
         self._files.setdefault(patient, {})
         self._gaps[patient, name] = problem
 
-    def is_merged(self, name: str) -> bool:
-        """Tell whether a field is made of a mask per class."""
-        return name in self._classes
-
     def has_complete_patient(self) -> bool:
         """Tell whether anyone has a file for every field."""
         return any(fields.keys() == self._channels.keys() for fields in self._files.values())
@@ -105,11 +96,11 @@ class Pairing:
             name: {class_name: value for value, class_name in enumerate(sorted(names), 1)}
             for name, names in self._classes.items()
         }
-        class_names = self.class_names | {
+        class_names = {
             name: {str(value): text for text, value in numbered.items()}
             for name, numbered in values.items()
         }
-        copies = self._drop_copies()
+        self._drop_copies()
         cases, failures = [], dict(self.failures)
         optional = labels if allow_unlabelled and len(labels) < len(fields) else []
         for patient in sorted(self._files.keys() - failures.keys()):
@@ -122,7 +113,7 @@ class Pairing:
             except ConversionError as error:
                 failures[patient] = str(error)
             else:
-                attributes = self.attributes.get(patient, {})
+                attributes = dict(self.attributes.get(patient, {}))
                 cases.append(Case(patient, sources, attributes, self.frames.get(patient)))
         return Cohort(
             root=str(self.root),
@@ -130,32 +121,29 @@ class Pairing:
             fields=fields,
             labels=labels,
             cases=cases,
-            class_names=_only(labels, class_names),
+            class_names=class_names,
             channel_names=self.channel_names,
             failures=dict(sorted(failures.items())),
             notes=list(self.notes),
-            warnings=self.warnings + copies,
-            ignore_values=_only(labels, self.ignore_values),
-            regions=_only(labels, self.regions),
-            regions_class_order=_only(labels, self.regions_class_order),
+            warnings=list(self.warnings),
             listing=self.listing,
         )
 
-    def _drop_copies(self) -> list[str]:
-        """Keep only the NIfTI file of a scan in several formats, and return a warning."""
+    def _drop_copies(self) -> None:
+        """Keep only the NIfTI file of a scan in several formats."""
         dropped = []
-        for fields in self._files.values():
+        for patient, fields in self._files.items():
             for paths in (paths for found in fields.values() for paths in found.values()):
-                if len(paths) < 2:
+                if len(paths) < 2 or patient in self.failures:
                     continue
                 nifti = [path for path in paths if format_name(path.name) == "nifti"]
                 if len(nifti) == 1:
                     dropped += [path for path in paths if path != nifti[0]]
                     paths[:] = nifti
-        if not dropped:
-            return []
-        more = f" and {len(dropped) - 1} more" if dropped[1:] else ""
-        return [f"Left out {dropped[0]}{more}, since a NIfTI file has the same patient and role."]
+        if copies := abridged(dropped, 1):
+            self.warnings.append(
+                f"Left out {copies}, since a NIfTI file has the same patient and role."
+            )
 
     def _source(
         self, patient: str, name: str, is_label: bool, values: dict[str, int] | None
@@ -163,8 +151,7 @@ class Pairing:
         if scans := self._scans.get((patient, name)):
             return FieldSource(tuple(str(scan.path) for scan in scans), is_label, scans=scans)
         found = self._files[patient].get(name, {})
-        merged = values is not None and bool(found)
-        channels = sorted(found) if merged else list(self._channels[name])
+        channels = sorted(found) if values and found else list(self._channels[name])
         for channel in channels:
             if channel not in found:
                 raise self._missing(patient, name, channel, is_label and not found)
@@ -176,9 +163,8 @@ class Pairing:
             if problem := unusable(paths[0]):
                 raise ConversionError(problem)
         files = tuple(str(found[channel][0]) for channel in channels)
-        return FieldSource(
-            files, is_label, tuple(map(values.__getitem__, channels)) if values else ()
-        )
+        classes = tuple(values[channel] for channel in channels) if values else ()
+        return FieldSource(files, is_label, classes)
 
     def _missing(self, patient: str, name: str, channel: str, unlabelled: bool) -> ConversionError:
         remedy = "pass --allow-unlabelled to keep" if unlabelled else "remove"
@@ -191,7 +177,3 @@ class Pairing:
             f"{present} is there, but {what} {name!r} is missing (expected {hint}). Add that "
             f"file, or {remedy} the patient."
         )
-
-
-def _only(names: Collection[str], by_field: dict[str, T]) -> dict[str, T]:
-    return {name: value for name, value in by_field.items() if name in names}

@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from asyncslice.checks import abridged
+from asyncslice.checks import abridged, as_tuple
 from asyncslice.discovery.columns import typed_column
 from asyncslice.discovery.names import stem_with_role
 from asyncslice.discovery.pairing import Pairing
@@ -42,20 +41,11 @@ class _Match:
     captures: dict[str, str]
 
 
-class _Start(NamedTuple):
-    folder: Path
-    pattern: str
-
-
 def as_texts(values: FieldPatterns | None) -> list[str]:
     """Return an option as the command line repeats it. A mapping gives NAME=VALUE texts."""
     if isinstance(values, Mapping):
-        return [f"{name}={text}" for name, value in values.items() for text in _listed(value)]
-    return _listed(values or [])
-
-
-def _listed(value: str | Sequence[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
+        return [f"{name}={text}" for name, value in values.items() for text in as_tuple(value)]
+    return list(as_tuple(values or ()))
 
 
 def parse_patterns(patterns: FieldPatterns | None) -> list[Pattern]:
@@ -91,7 +81,10 @@ def match_patterns(root: Path, patterns: list[Pattern], listings: dict[Path, Lis
     claims: dict[Path, list[_Match]] = defaultdict(list)
     for number, pattern in enumerate(patterns):
         # A pattern without an extension matches them all, and `.*` or `.nii*` means the same.
-        folder, rest = _split_fixed(root, re.sub(r"\.(nii)?\*$", "", pattern.text))
+        path = PurePosixPath(re.sub(r"\.(nii)?\*$", "", pattern.text))
+        # The folder in which the pattern starts may lie outside the source.
+        start = next(parent for parent in path.parents if not _WILDCARD.search(str(parent)))
+        folder, rest = root / start, str(path.relative_to(start))
         if folder not in listings:
             listings[folder] = _walk_start(folder)
         found = _find(listings[folder], rest)
@@ -101,8 +94,8 @@ def match_patterns(root: Path, patterns: list[Pattern], listings: dict[Path, Lis
                 f"--field {pattern} matches no scan that can be read. Patterns are relative to "
                 f"{root}, which holds: {abridged(held.scans + held.unreadable) or 'no scans'}."
             )
-        for path, captures in found.items():
-            claims[folder / path].append(_Match(folder / path, number, captures))
+        for scan, captures in found.items():
+            claims[folder / scan].append(_Match(folder / scan, number, captures))
         pairing.expect(pattern.field, pattern.text, "" if "{class}" in rest else str(number))
     # `{patient}.nii` also matches p1_seg.nii, which is meant for `{patient}_seg.nii`.
     specificity = [len(_WILDCARD.sub("", stem_with_role(pattern.text))) for pattern in patterns]
@@ -185,13 +178,6 @@ def _add_matches(pairing: Pairing, patterns: list[Pattern], matches: list[_Match
             pairing.attributes.setdefault(patient, {})[key] = value
     if by_session:
         pairing.notes.append(SESSIONS_NOTE)
-
-
-def _split_fixed(root: Path, text: str) -> _Start:
-    """Split a pattern at the folder that it starts in, which may lie outside the source."""
-    parts = PurePosixPath(text).parts
-    first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
-    return _Start(root.joinpath(*parts[:first]), "/".join(parts[first:]))
 
 
 def _compile(text: str) -> re.Pattern[str]:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from asyncslice.checks import abridged
-from asyncslice.discovery.cases import Attribute, Attributes, Case, Cohort
+from asyncslice.discovery.cases import Attributes, Case, Cohort
 from asyncslice.discovery.frames import series_id
 from asyncslice.discovery.names import (
     RESLICED,
@@ -17,6 +16,7 @@ from asyncslice.discovery.names import (
     is_split_name,
     split_modality,
 )
+from asyncslice.people import leaders
 
 _PERSON_COLUMNS = [
     name + tail for name in ("patient", "subject", "participant") for tail in ("_id", "id", "-id")
@@ -28,7 +28,7 @@ _FRAME = re.compile(r"[-_](?:[Ff]rame[-_]?\d+|E[DS])(?![^\W_])")
 _DATE = re.compile(r"[-\d]+")
 
 
-def infer_subjects(cohort: Cohort, known: Mapping[str, Attributes]) -> Cohort:
+def infer_subjects(cohort: Cohort, known: Mapping[str, Attributes]) -> None:
     """Add the attribute `subject` where columns, ids or shared files show one person twice.
 
     A `subject` that the layout or the user gives is left as it is.
@@ -38,30 +38,30 @@ def infer_subjects(cohort: Cohort, known: Mapping[str, Attributes]) -> Cohort:
     """
     cases = cohort.cases
     if any(map(_is_given_a_subject, cases)):
-        return cohort
+        return
     series = list(map(series_id, cases))
     people = _by_shared_image(cases, _by_column(cases) or list(map(_without_visit, series)))
     if not 1 < len(set(people)) < len(set(series)):
-        return cohort
+        return
     # A model may have been trained on the store's splits, which hold while its patients do.
-    if known.keys() == {case.id for case in cases}:
-        stored = [known[case.id].get("subject") for case in cases]
-        groups = [
-            own if kept is None else str(kept) for own, kept in zip(series, stored, strict=True)
-        ]
-        warnings = list(cohort.warnings)
-        if example := _one_person(people, groups):
-            warnings.append(
-                f"Some patients seem to be one person, such as {example}, but the store keeps its "
-                "splits, which may part them. Give them one `subject` with --attributes, or pass "
-                "--overwrite."
-            )
-        return replace(cohort, cases=_with_subjects(cases, stored), warnings=warnings)
-    note = (
-        f"Some patients are one person, such as {_one_person(people, series)}. They share the "
-        "attribute `subject`, by which splits keep them together."
-    )
-    return replace(cohort, cases=_with_subjects(cases, people), notes=[*cohort.notes, note])
+    if known.keys() != {case.id for case in cases}:
+        for case, person in zip(cases, people, strict=True):
+            case.attributes["subject"] = person
+        cohort.notes.append(
+            f"Some patients are one person, such as {_one_person(people, series)}. They share the "
+            "attribute `subject`, by which splits keep them together."
+        )
+        return
+    for case in cases:
+        if (stored := known[case.id].get("subject")) is not None:
+            case.attributes["subject"] = stored
+    groups = [str(case.attributes.get("subject", series_id(case))) for case in cases]
+    if example := _one_person(people, groups):
+        cohort.warnings.append(
+            f"Some patients seem to be one person, such as {example}, but the store keeps its "
+            "splits, which may part them. Give them one `subject` with --attributes, or pass "
+            "--overwrite."
+        )
 
 
 def _is_given_a_subject(case: Case) -> bool:
@@ -71,22 +71,15 @@ def _is_given_a_subject(case: Case) -> bool:
     )
 
 
-def _with_subjects(cases: list[Case], people: list[Attribute]) -> list[Case]:
-    return [
-        case if person is None else replace(case, attributes=case.attributes | {"subject": person})
-        for case, person in zip(cases, people, strict=True)
-    ]
-
-
-def _one_person(people: list[Attribute], names: list[str]) -> str:
+def _one_person(people: list[str], names: list[str]) -> str:
     """List the names of the first person who has several, if there is one."""
-    members: dict[Attribute, set[str]] = {}
+    members: dict[str, set[str]] = {}
     for person, name in zip(people, names, strict=True):
         members.setdefault(person, set()).add(name)
     return next((abridged(sorted(own)) for own in members.values() if len(own) > 1), "")
 
 
-def _by_column(cases: list[Case]) -> list[Attribute]:
+def _by_column(cases: list[Case]) -> list[str]:
     """Return each patient's value in a column such as patient_id, if there is one."""
     for name in _PERSON_COLUMNS:
         values = [case.attributes.get(name) for case in cases]
@@ -96,7 +89,7 @@ def _by_column(cases: list[Case]) -> list[Attribute]:
     return []
 
 
-def _without_visit(patient: str) -> Attribute:
+def _without_visit(patient: str) -> str:
     """Return an id without the words that tell one person's scans apart."""
     if match := _CONVENTIONS.fullmatch(patient):
         return match[1] or match[2]
@@ -113,22 +106,13 @@ def _without_visit(patient: str) -> Attribute:
     return patient if is_nobody else person
 
 
-def _by_shared_image(cases: list[Case], people: list[Attribute]) -> list[Attribute]:
+def _by_shared_image(cases: list[Case], people: list[str]) -> list[str]:
     """Join the people that have one image file, as two readers' rows or a linked folder give."""
     real = cache(Path.resolve)
-    owners: dict[tuple[Path, str], Attribute] = {}
-    joined: dict[Attribute, Attribute] = {}
-
-    def first_of(person: Attribute) -> Attribute:
-        while person in joined:
-            person = joined[person]
-        return person
-
-    for case, person in zip(cases, people, strict=True):
+    joined = leaders(
+        (person, real(Path(case.reference).parent) / Path(case.reference).name)
+        for case, person in zip(cases, people, strict=True)
         # A DICOM series goes by its folder, which several people may share.
-        if not any(source.scans for source in case.fields.values()):
-            path = Path(case.reference)
-            owner = first_of(owners.setdefault((real(path.parent), path.name), person))
-            if owner != first_of(person):
-                joined[first_of(person)] = owner
-    return list(map(first_of, people))
+        if not any(source.scans for source in case.fields.values())
+    )
+    return [joined.get(person, person) for person in people]

@@ -71,6 +71,10 @@ class TypedTable:
     notes: list[str]
     warnings: list[str]
 
+    def row(self, position: int) -> dict[str, Cell]:
+        """Return one row's values, by column."""
+        return {name: cells[position] for name, cells in self.columns.items()}
+
 
 class _Header(NamedTuple):
     line: int

@@ -11,10 +11,11 @@ from asyncslice.errors import ConversionError
 from asyncslice.formats.names import (
     extension,
     format_name,
+    holds_dicom,
     is_scan,
-    is_scan_folder,
     is_unreadable,
     is_zarr_image,
+    read_start,
     stem,
 )
 from asyncslice.formats.readers import data_files, whole_dicom_files
@@ -191,7 +192,7 @@ class _Walker:
         if zarr:
             return
         files, folders = self._sort_entries(entries)
-        if is_scan_folder(folder, files):
+        if holds_dicom(folder, files):
             listing.scans.append(relative)
             listing.dicom[relative] = [
                 name for name in files if format_name(name) in (None, "dicom")
@@ -249,7 +250,8 @@ class _Walker:
         # Voxels in a .raw file are no scan by their name, but those in an .img would pass for one.
         detached = set()
         if any(name.lower().endswith(".img") for name in names):
-            detached = {file.name for header in headers for file in _parts(folder / header)}
+            usable = (folder / header for header in headers if not unusable(folder / header))
+            detached = {file.name for header in usable for file in data_files(header)}
         for name in names:
             kind, lower = format_name(name), name.lower()
             if kind is None:
@@ -265,23 +267,13 @@ class _Walker:
                 listing.scans.append(relative / name)
 
 
-def _parts(header: Path) -> list[Path]:
-    return [] if unusable(header) else data_files(header)
-
-
 def _zarr_node(folder: Path, names: list[str]) -> str | None:
     """Return "store" for a converted store and "array" for a Zarr array, which hold no scans."""
     if ".zarray" in names:
         return "array"
     if "zarr.json" not in names:
         return None
-    if "catalog.jsonl" in names or unusable(folder / "zarr.json"):
-        return "store"
-    try:
-        with (folder / "zarr.json").open("rb") as file:
-            start = file.read(2**16)
-    except OSError:
-        return "store"
-    if b'"asyncslice"' in start or not start:
+    start = read_start(folder / "zarr.json", 2**16)
+    if "catalog.jsonl" in names or b'"asyncslice"' in start or not start:
         return "store"
     return "array" if b'"chunk_grid"' in start else None

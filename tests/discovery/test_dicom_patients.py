@@ -68,8 +68,8 @@ def test_several_series_are_listed_with_an_option_that_works(tmp_path):
         ("PET", ConversionError, "(?s)matches none of its image series.*t1_vibe"),
         (["CT", "SEG"], ConversionError, "label=SEG matches no SEG or RTSTRUCT"),
         (["CT", "image=SEG"], UsageError, "both images and segments"),
-        ("image=", UsageError, "not NAME=SELECTOR"),
-        ("=CT", UsageError, "not NAME=SELECTOR"),
+        ("image=", UsageError, "not NAME=TEXT"),
+        ("=CT", UsageError, "not NAME=TEXT"),
     ],
 )
 def test_selectors_that_do_not_fit_are_refused(tmp_path, series, error, message):

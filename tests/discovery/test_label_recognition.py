@@ -116,6 +116,24 @@ def test_a_suggestion_says_what_it_leaves_out(tmp_path):
         discover(build(tmp_path, "p2/extra.nii"))
 
 
+@pytest.mark.parametrize("ending", ["_image", ""])
+def test_a_suggestion_leaves_out_the_mask_of_an_image_that_it_leaves_out(tmp_path, ending):
+    files, ids = f"{{p}}/PET{ending}.nii | {{p}}/PET_mask.nii", ["p1", "p2", "p3", "p4", "p5"]
+    build(tmp_path, files, ids)
+    build(tmp_path, f"p1/CT{ending}.nii p1/dose.nii | p1/CT_mask.nii")
+    with pytest.raises(ConversionError, match="leave out .*p1/CT_mask.nii") as refusal:
+        discover(tmp_path)
+    cohort = discover_with(tmp_path, suggested(refusal.value))
+    assert paired(cohort, tmp_path) == {patient: files.format(p=patient) for patient in ids}
+
+
+def test_a_copy_that_is_left_out_is_named_where_voxels_tell_the_roles(tmp_path):
+    build(tmp_path, "CT/{p}.nii | ROI/{p}.nii", ["p1", "p2"])
+    cohort = discover(build(tmp_path, "| ROI/p1.mgz"))
+    assert paired(cohort, tmp_path)["p1"] == "CT/p1.nii | ROI/p1.nii"
+    assert any("ROI/p1.mgz, since a NIfTI file" in text for text in cohort.warnings)
+
+
 def test_one_mask_among_many_scans_is_no_patient(tmp_path):
     build(tmp_path, "{p}.nii", ["ann", "bob", "cy", "dee", "eve", "flo", "gus"])
     build(tmp_path, "| eve_tumour.nii")

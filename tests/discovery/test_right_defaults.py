@@ -131,7 +131,7 @@ def test_ids_that_name_one_person_share_a_subject(tmp_path, ids, people):
         ),
         (
             "id,image\na,1.nii\nb_tp1,2.nii\nc_tp1,1.nii\nc_tp2,2.nii\nz,3.nii\n",
-            ["b", "b", "b", "b", "z"],
+            ["a", "a", "a", "a", "z"],
         ),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.conversion import SHAPE, canonical, catalog, command, record, save, save_all, slices
+from support.discovery import build, paired
 
 from asyncslice.conversion import convert
 from asyncslice.discovery import discover
@@ -82,16 +83,6 @@ LAYOUTS = {
 }
 
 
-def pairing(cohort, root):
-    return {
-        case.id: " | ".join(
-            " ".join(Path(file).relative_to(root).as_posix() for file in source.files)
-            for source in case.fields.values()
-        )
-        for case in cohort.cases
-    }
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_are_paired_by_id(tmp_path, layout):
     expected = LAYOUTS[layout]
@@ -102,7 +93,7 @@ def test_layouts_are_paired_by_id(tmp_path, layout):
     (source / "README.txt").write_text("notes")
 
     cohort = convert(source, tmp_path / "store").cohort
-    assert pairing(cohort, source) == expected
+    assert paired(cohort, source) == expected
     assert pickle.loads(pickle.dumps(cohort)) == cohort
     for patient, files in expected.items():
         for field, names in zip(("image", "label"), files.split("|"), strict=False):
@@ -142,7 +133,7 @@ def test_dataset_json_names_classes_and_channels(tmp_path, description, encoding
 
     assert "imagesTs was left out" in note
     tests = discover(shlex.split(note.partition("run: ")[2])[1])
-    assert pairing(tests, source) == {"t": "imagesTs/t_0000.nii imagesTs/t_0001.nii"}
+    assert paired(tests, source) == {"t": "imagesTs/t_0000.nii imagesTs/t_0001.nii"}
 
 
 def test_a_channel_that_only_dataset_json_knows_is_missed(tmp_path):
@@ -150,6 +141,36 @@ def test_a_channel_that_only_dataset_json_knows_is_missed(tmp_path):
     (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "CT", "1": "PET"}}')
     with pytest.raises(ConversionError, match="expected a_0001"):
         discover(tmp_path)
+
+
+def test_borrowed_channel_names_follow_the_order_of_the_patterns(tmp_path):
+    save_all(tmp_path, "images/a.nii images/a_0000.nii images/a_0001.nii")
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "CT", "1": "PET"}}')
+    # The first pattern also matches the channels, in the order of their names.
+    field = {
+        "other": "images/{patient}",
+        "image": ["images/{patient}_0001", "images/{patient}_0000"],
+    }
+    assert discover(tmp_path, field=field).channel_names["image"] == ["PET", "CT"]
+
+
+def test_a_null_id_in_a_datalist_names_no_patient(tmp_path):
+    entries = [{"id": "x", "image": "a.nii"}, {"id": None, "image": "b.nii"}]
+    (save_all(tmp_path, "a.nii b.nii") / "list.json").write_text(json.dumps({"training": entries}))
+    assert list(paired(discover(tmp_path / "list.json"), tmp_path)) == ["a", "b"]
+
+
+def test_a_missing_path_in_a_datalist_names_the_guessed_encoding(tmp_path):
+    (tmp_path / "list.json").write_text('{"training": [{"image": "Muñoz.nii"}]}', "cp1252")
+    with pytest.raises(ConversionError, match="does not exist.*was read as .*save it as UTF-8"):
+        discover(tmp_path / "list.json")
+
+
+def test_a_bids_scan_beside_its_original_is_one_run(tmp_path):
+    nifti = {patient: f"{patient}/anat/{patient}_T1w.nii" for patient in ("sub-1", "sub-2")}
+    cohort = discover(build(tmp_path, " ".join([*nifti.values(), "sub-1/anat/sub-1_T1w.mgz"])))
+    assert paired(cohort, tmp_path) == nifti
+    assert "sub-1_T1w.mgz, since a NIfTI file" in cohort.warnings[0]
 
 
 def test_a_partial_download_is_noted(tmp_path):
@@ -292,7 +313,7 @@ def test_suggested_patterns_never_stack_patients_or_take_labels_for_images(tmp_p
         discover(tmp_path)
     patterns = re.findall(r"--field '(.*?)'", str(refusal.value))
     assert (
-        pairing(
+        paired(
             discover(
                 tmp_path, field=patterns, label=re.findall(r"'(label\d?)=", str(refusal.value))
             ),
@@ -306,9 +327,9 @@ def test_suggested_patterns_never_stack_patients_or_take_labels_for_images(tmp_p
 def test_a_pattern_or_a_manifest_may_name_a_wrapped_scan_or_its_folder(tmp_path, pattern):
     expected = {"a": "a_t1.nii/57.nii", "b": "b_t1.nii/12.nii"}
     save_all(tmp_path, " ".join(expected.values()) + " a_t2.nii/58.nii")
-    assert pairing(discover(tmp_path, field=f"image={pattern}"), tmp_path) == expected
+    assert paired(discover(tmp_path, field=f"image={pattern}"), tmp_path) == expected
     (tmp_path / "cases.csv").write_text("id,image\na,a_t1.nii\nb,b_t1.nii/12.nii\n")
-    assert pairing(discover(tmp_path / "cases.csv"), tmp_path) == expected
+    assert paired(discover(tmp_path / "cases.csv"), tmp_path) == expected
 
 
 @ignore_left_out
@@ -321,12 +342,12 @@ def test_acdc_gives_a_patient_per_frame(tmp_path):
             expected[name] = f"{folder}/{name}.nii.gz | {folder}/{name}_gt.nii.gz"
     save_all(source, " ".join(expected.values()).replace("|", ""))
     summary = convert(source, tmp_path / "store")
-    assert pairing(summary.cohort, source) == expected
+    assert paired(summary.cohort, source) == expected
     attributes = record(tmp_path / "store", "patient101_frame14").attributes
     assert attributes == {"subject": "patient101", "group": "testing"}
     assert "`subject`" in summary.cohort.notes[0]
     assert re.search("all of testing, training.*Left out.*_4d", str(summary.cohort.warnings))
-    assert pairing(discover(source / "training"), source) == dict(list(expected.items())[:2])
+    assert paired(discover(source / "training"), source) == dict(list(expected.items())[:2])
 
 
 def test_the_validation_set_of_amos_comes_with_its_labels(tmp_path):
@@ -336,7 +357,7 @@ def test_the_validation_set_of_amos_comes_with_its_labels(tmp_path):
     (tmp_path / "dataset.json").write_text('{"labels": {"1": "spleen"}, "numTraining": 1}')
     (note,) = discover(tmp_path).warnings
     validation = discover(shlex.split(note.partition("run: ")[2])[1])
-    assert pairing(validation, tmp_path) == expected
+    assert paired(validation, tmp_path) == expected
     assert validation.class_names == {"label": {"1": "spleen"}}
     assert "labelsTr was left out" in discover(tmp_path / "imagesTr").warnings[0]
 
@@ -361,7 +382,7 @@ def test_patterns_add_channels_in_order_and_prefer_the_specific_match(tmp_path):
         "dose": "../dose/{patient}.img",
     }
     cohort = discover(source, field=field, label="roi")
-    assert pairing(cohort, source) == {"a": "x/y/a/a+pet.nii.gz a.nii | ../dose/a.hdr | a_roi.nii"}
+    assert paired(cohort, source) == {"a": "x/y/a/a+pet.nii.gz a.nii | ../dose/a.hdr | a_roi.nii"}
     assert cohort.labels == ["roi"]
 
 
@@ -385,7 +406,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     save_all(tmp_path, "elsewhere/a.nii in/labels/a.nii")
     (tmp_path / "in/images").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "in/labels/again").symlink_to(tmp_path / "in")
-    assert pairing(discover(tmp_path / "in"), tmp_path / "in") == {
+    assert paired(discover(tmp_path / "in"), tmp_path / "in") == {
         "a": "images/a.nii | labels/a.nii"
     }
 

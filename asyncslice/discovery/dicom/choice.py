@@ -7,8 +7,15 @@ from pathlib import Path
 
 from asyncslice.checks import abridged, listing
 from asyncslice.discovery.dicom.patients import Patient, group_patients, name_patients, name_visits
-from asyncslice.discovery.dicom.selectors import Selector, is_like, matching, simplest_text
+from asyncslice.discovery.dicom.selectors import (
+    Selector,
+    is_like,
+    matching,
+    parse_selectors,
+    simplest_text,
+)
 from asyncslice.discovery.pairing import Pairing
+from asyncslice.discovery.patterns import FieldPatterns
 from asyncslice.errors import ConversionError, Lines, UsageError
 from asyncslice.formats.dicom.series import ANNOTATIONS, Series, find_series
 from asyncslice.formats.scan import Scan
@@ -23,8 +30,9 @@ _IDS_NOTE = (
 _LISTED_SERIES = 12
 
 
-def choose_series(root: Path, files: Sequence[Path], selectors: list[Selector]) -> Pairing:
-    """Pair the series in `files` as the selectors say, or else in the only way that there is."""
+def choose_series(root: Path, files: Sequence[Path], wanted: FieldPatterns | None) -> Pairing:
+    """Pair the series in `files` as --series says, or else in the only way that there is."""
+    selectors = parse_selectors(wanted)
     found = find_series(files)
     if not found:
         raise ConversionError(f"{root} holds no DICOM file. --series chooses among DICOM series.")
@@ -60,23 +68,13 @@ class _Chooser:
         self._found = found
         self._wants_label = _NO_LABEL not in selectors
         selectors = [selector for selector in selectors if selector != _NO_LABEL]
-        images = [series for series in found if series.kind in ("image", "dose")]
-        annotations = [series for series in found if series.kind in ANNOTATIONS]
-        self._labels = [
-            selector for selector in selectors if _is_for_labels(selector, images, annotations)
-        ]
-        self._images = [selector for selector in selectors if selector not in self._labels] or [
-            _ONLY_IMAGE
-        ]
-        if both := {label.field for label in self._labels} & {
-            image.field for image in self._images
-        }:
+        self._labels = [selector for selector in selectors if _is_for_labels(selector, found)]
+        images = [selector for selector in selectors if selector not in self._labels]
+        self._images = images or [_ONLY_IMAGE]
+        image_fields = {selector.field for selector in self._images}
+        if both := image_fields & {selector.field for selector in self._labels}:
             raise UsageError(f"--series gives the field {min(both)!r} both images and segments.")
-        if (
-            self._wants_label
-            and not self._labels
-            and all(image.field != "label" for image in self._images)
-        ):
+        if self._wants_label and not self._labels and "label" not in image_fields:
             self._labels = [_ONLY_LABEL]
         for selector in self._images:
             self.pairing.expect(selector.field, "an image series")
@@ -125,6 +123,9 @@ class _Chooser:
         pairing = self.pairing
         if self._images == [_ONLY_IMAGE]:
             self._refuse_odd_modalities()
+        else:
+            for selector in self._images:
+                pairing.channel_names.setdefault(selector.field, []).append(selector.series)
         for selector in self._labels:
             if selector.field in pairing.labels:
                 pairing.expect(selector.field, "a SEG or RTSTRUCT that refers to it")
@@ -134,9 +135,6 @@ class _Chooser:
                     f"{selector} matches no SEG or RTSTRUCT of {pairing.root}, which has "
                     f"{listing(dict.fromkeys(map(_with_segments, present)))}."
                 )
-        if self._images != [_ONLY_IMAGE]:
-            for selector in self._images:
-                pairing.channel_names.setdefault(selector.field, []).append(selector.series)
         pairing.notes.append(_IDS_NOTE)
         for series in sorted(self._found, key=lambda series: self._owners.get(series, "")):
             use = ", ".join(self._uses.get(series, ())) or "left out"
@@ -188,35 +186,30 @@ class _Chooser:
 
     def _account(self) -> None:
         pairing = self.pairing
-        unused = [
-            series
-            for series in self._found
-            if series not in self._uses and series not in self._failed
-        ]
         groups = defaultdict(list)
-        for series in unused:
-            groups[_why_unused(series)].append(series)
+        for series in self._found:
+            if series not in self._uses and series not in self._failed:
+                groups[_why_unused(series)].append(series)
         for why, group in groups.items():
             names = abridged(
                 [f"{series.path.relative_to(pairing.root)} ({series})" for series in group]
             )
             text = f"Left out {len(group)} DICOM series, {why}: {names}."
-            kinds = {series.kind for series in group}
-            if problem := group[0].first.problem if "unknown" in kinds else None:
-                pairing.warnings.append(f"{text} {problem}")
-            elif "unplaced" in kinds:
+            kind, tags = group[0].kind, group[0].first
+            is_mask = kind in ANNOTATIONS
+            if kind == "unknown" and tags.problem:
+                pairing.warnings.append(f"{text} {tags.problem}")
+            elif kind == "unplaced":
                 pairing.warnings.append(text)
-            elif kinds & {*ANNOTATIONS} and self._labels == [_ONLY_LABEL]:
+            elif is_mask and self._labels == [_ONLY_LABEL]:
                 image = self._drawn_on.get(group[0])
                 drawn_on = "" if image is None else image.first.modality
-                example = Selector("label", group[0].first.modality, drawn_on)
+                example = Selector("label", tags.modality, drawn_on)
                 pairing.warnings.append(f"{text} To take such a mask, pass {example}.")
-            elif kinds <= {"scout", "picture", "report"} or (
-                kinds & {*ANNOTATIONS} and not self._wants_label
-            ):
+            elif kind in ("scout", "picture", "report") or (is_mask and not self._wants_label):
                 pairing.notes.append(text)
             else:
-                pairing.warnings.append(f"{text} --series NAME=SELECTOR takes in any series.")
+                pairing.warnings.append(f"{text} --series NAME=TEXT takes in any series.")
 
     def _refuse_odd_modalities(self) -> None:
         """Fail the patients whose image, which no selector chose, is not of the usual modality."""
@@ -233,16 +226,14 @@ class _Chooser:
                 self._failed.add(series)
 
 
-def _is_for_labels(selector: Selector, images: list[Series], annotations: list[Series]) -> bool:
-    if selector.needs_annotation:
-        # A label map may also be saved as an ordinary series.
-        is_plain = selector.field == "label" and not (selector.drawn_on or selector.segments)
-        return (
-            not is_plain
-            or not matching(selector.series, images)
-            or bool(matching(selector.series, annotations))
-        )
-    return bool(matching(selector.series, annotations)) and not matching(selector.series, images)
+def _is_for_labels(selector: Selector, found: list[Series]) -> bool:
+    kinds = {series.kind for series in matching(selector.series, found)}
+    has_images, has_masks = bool(kinds & {"image", "dose"}), bool(kinds & {*ANNOTATIONS})
+    if not selector.needs_annotation:
+        return has_masks and not has_images
+    # A label map may also be saved as an ordinary series.
+    is_plain = selector.field == "label" and not (selector.drawn_on or selector.segments)
+    return has_masks or not (is_plain and has_images)
 
 
 def _find_annotations(selector: Selector, patient: Patient, images: list[Series]) -> list[Series]:

@@ -63,16 +63,13 @@ def group_patients(root: Path, found: Sequence[Series]) -> list[Patient]:
             uids = {uid for file in series.instances for uid in (file.series, file.uid)}
             for uid in (uids | {f"space {series.first.space}"}) - {"", "space "}:
                 images[uid].append(series)
-    drawn_on = {}
-    for series in found:
-        if series.kind in ANNOTATIONS and (image := _referred_image(series, images, owners)):
-            drawn_on[series], owners[series] = image, owners[image]
     patients: dict[object, Patient] = defaultdict(Patient)
     for series in found:
-        patient = patients[owners[series]]
+        image = _referred_image(series, images, owners) if series.kind in ANNOTATIONS else None
+        patient = patients[owners[image or series]]
         patient.series.append(series)
-        if series in drawn_on:
-            patient.drawn_on[series] = drawn_on[series]
+        if image:
+            patient.drawn_on[series] = image
     return list(patients.values())
 
 

@@ -48,7 +48,7 @@ def parse_selectors(series: FieldPatterns | None) -> list[Selector]:
         field, *parts = (part.strip() for part in match.groups("")) if match else ("",)
         if not any(parts) or (match and match[1] is not None and not field):
             raise UsageError(
-                f"The series {text!r} is not NAME=SELECTOR, as in image=CT, t1='MR:*mprage*' or "
+                f"The series {text!r} is not NAME=TEXT, as in image=CT, t1='MR:*mprage*' or "
                 "label=RTSTRUCT."
             )
         selector = Selector(field, *parts)

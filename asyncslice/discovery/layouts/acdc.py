@@ -13,19 +13,15 @@ from asyncslice.formats.readers import inspect
 _FRAME, _LABEL, _SERIES = r"_frame\d+", r"_frame\d+_gt", "_4d"
 
 
-def is_acdc(files: list[Path]) -> bool:
-    """Tell whether there are frames, and nothing but them, their label maps and their series."""
-    known = _named(files, f"{_FRAME}|{_LABEL}|{_SERIES}")
-    return len(known) == len(files) and bool(_named(files, _FRAME))
-
-
-def pair_acdc(root: Path, files: list[Path], by_frame: bool) -> Pairing:
+def pair_acdc(root: Path, files: list[Path], by_frame: bool) -> Pairing | None:
     """Make a patient of each annotated frame, or `by_frame` of each frame of the series."""
+    frames = _named(files, _FRAME)
+    if not frames or len(_named(files, f"{_FRAME}|{_LABEL}|{_SERIES}")) < len(files):
+        return None
     pairing = Pairing(root, "ACDC, with a patient per frame")
     if by_frame and _named(files, _SERIES):
         folders = _add_series(pairing, files)
     else:
-        frames = _named(files, _FRAME)
         pair_by_name(pairing, frames, _named(files, _LABEL))
         folders = {name: path.parent for path, name in frames.items()}
     for patient, folder in folders.items():

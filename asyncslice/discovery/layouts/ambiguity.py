@@ -3,17 +3,25 @@
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from asyncslice.checks import abridged
 from asyncslice.discovery.accounting import left_out
 from asyncslice.discovery.content import Content, ContentClassifier
+from asyncslice.discovery.layouts.folder import Folder
 from asyncslice.discovery.layouts.guesses import Groups, common_patterns, ranked_guesses
-from asyncslice.discovery.names import common_start, is_label_name, is_role, may_be_label_name
+from asyncslice.discovery.names import (
+    common_start,
+    is_label_name,
+    is_role,
+    may_be_label_name,
+    without_image_role,
+    without_label_role,
+)
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.patterns import Pattern, match_patterns
-from asyncslice.discovery.walk import Listing, unwrapped
+from asyncslice.discovery.walk import unwrapped
 from asyncslice.errors import ConversionError, Lines
 from asyncslice.formats.names import extension
 
@@ -25,10 +33,6 @@ _PRECEDENCE = (
     *(Content.IMAGE, Content.GRADED, Content.LABELS),
     *(Content.MASK, Content.UNCLEAR, Content.EMPTY),
 )
-
-
-class AmbiguityError(Exception):
-    """Says why a folder could be read in several ways."""
 
 
 @dataclass(frozen=True)
@@ -47,34 +51,21 @@ class Suggestion:
     is_certain: bool
 
 
-def suggest(
-    listing: Listing, wrapper: Path, files: list[Path], classifier: ContentClassifier
-) -> Suggestion | None:
-    """Find the most plausible patterns that mix up no roles, for `files` in `wrapper`."""
-    for groups in ranked_guesses(files):
+def suggest(folder: Folder) -> Suggestion | None:
+    """Find the most plausible patterns that mix up no roles."""
+    for groups in ranked_guesses(folder.files):
         if len(groups) > _MOST_GROUPS:
             groups = common_patterns(groups)
-        if len(groups) <= _MOST_GROUPS and (found := _try(listing, wrapper, groups, classifier)):
+        if len(groups) <= _MOST_GROUPS and (found := _try(folder, groups)):
             return found
     return None
 
 
-def refusal(
-    source: Path,
-    reason: str,
-    suggestion: Suggestion | None,
-    each_file: Path | None,
-    graded_as_labels: Suggestion | None,
-) -> ConversionError:
-    """Make the error for an ambiguous source.
-
-    Args:
-        each_file: A folder whose files may all be patients.
-        graded_as_labels: The patterns that hold if scans with graded voxels are label maps.
-    """
+def refusal(folder: Folder, reason: str, suggestion: Suggestion | None) -> ConversionError:
+    """Make the error for an ambiguous source."""
     lines = [
-        f"The layout of {source} is ambiguous: {reason}. Convert one of its folders, or say which "
-        "files make a patient"
+        f"The layout of {folder.listing.root} is ambiguous: {reason}. Convert one of its folders, "
+        "or say which files make a patient"
     ]
     advice = ["A name given again adds a channel, and the name label makes a label map."]
     if suggestion is None:
@@ -87,24 +78,30 @@ def refusal(
             advice.append(f"These patterns leave out {abridged(suggestion.left_out)}.")
         if suggestion.incomplete:
             advice.append(f"They find incomplete patients: {abridged(suggestion.incomplete)}.")
-    if graded_as_labels and not (suggestion and suggestion.arguments == graded_as_labels.arguments):
-        lines.append("Or, if the scans whose values rise step by step are label maps:")
-        lines.append(f"  {shlex.join(graded_as_labels.arguments)}")
-    if each_file is not None and not (suggestion and suggestion.has_labels):
-        each = shlex.quote(f"image={(each_file / '{patient}').as_posix()}")
+    seen = folder.classifier.verdicts()
+    if Content.GRADED in seen:
+        other = suggest(replace(folder, classifier=ContentClassifier(Content.LABELS)))
+        if other and not (suggestion and suggestion.arguments == other.arguments):
+            lines.append("Or, if the scans whose values rise step by step are label maps:")
+            lines.append(f"  {shlex.join(other.arguments)}")
+    has_masks = any(content.is_label for content in seen) or any(
+        is_label_name(path.name) for path in folder.files
+    )
+    is_flat = all(len(path.parts) == 1 for path in folder.files)
+    if is_flat and not has_masks and not (suggestion and suggestion.has_labels):
+        each = shlex.quote(f"image={(folder.wrapper / '{patient}').as_posix()}")
         advice.append(f"To take each file as a patient, pass --field {each}.")
     return ConversionError(Lines.of(*lines, " ".join([*advice, "Check with --dry-run."])))
 
 
-def _try(
-    listing: Listing, wrapper: Path, groups: Groups, classifier: ContentClassifier
-) -> Suggestion | None:
-    root = listing.root / wrapper
-    contents = _classify_groups(root, groups, classifier)
+def _try(folder: Folder, groups: Groups) -> Suggestion | None:
+    listing, wrapper = folder.listing, folder.wrapper
+    contents = _classify_groups(folder, groups)
     if contents is None:
         return None
     labels = {text: files for text, files in groups.items() if _is_label(text, contents[text])}
     images = common_patterns({text: files for text, files in groups.items() if text not in labels})
+    labels = _without_orphans(labels, groups.keys() - labels.keys() - images.keys(), groups)
     is_certain = len(images) == len(labels) == 1 and contents[min(labels)].may_be_label
     labels = _merge_masks(labels, contents)
     if len(labels) > _MOST_PATTERNS:
@@ -122,7 +119,7 @@ def _try(
     except ConversionError:
         return None
     # A loose pattern can match more than the files that it was made from.
-    intended = {unwrapped(root / path) for files in images.values() for path in files}
+    intended = {unwrapped(folder.root / path) for files in images.values() for path in files}
     cohort = pairing.finish(names, allow_unlabelled=True)
     if not cohort.cases or not intended.issuperset(pairing.files("image")):
         return None
@@ -138,23 +135,20 @@ def _try(
     return Suggestion(arguments, pairing, missed, list(cohort.failures), bool(labels), is_certain)
 
 
-def _classify_groups(
-    root: Path, groups: Groups, classifier: ContentClassifier
-) -> dict[str, Content] | None:
+def _classify_groups(folder: Folder, groups: Groups) -> dict[str, Content] | None:
     """Classify each pattern's files. Return None if one has both images and label maps."""
     contents: dict[str, Content] = {}
-    masks = 0
     for text, files in groups.items():
         # A hundred organs need not all be read.
-        if masks >= _MOST_PATTERNS and may_be_label_name(text):
+        if list(contents.values()).count(Content.MASK) >= _MOST_PATTERNS and may_be_label_name(
+            text
+        ):
             contents[text] = Content.MASK
             continue
-        found = set(classifier.sample([root / path for path in files]).values())
+        found = set(folder.classifier.sample([folder.root / path for path in files]).values())
         if any(content.is_label for content in found) and found & {Content.IMAGE, Content.UNCLEAR}:
             return None
         contents[text] = min(found, key=_PRECEDENCE.index)
-        if contents[text] is Content.MASK:
-            masks += 1
     return contents
 
 
@@ -162,6 +156,16 @@ def _is_label(pattern: str, content: Content) -> bool:
     if content.is_label or content is Content.EMPTY or is_label_name(pattern):
         return True
     return content is not Content.IMAGE and may_be_label_name(pattern)
+
+
+def _without_orphans(labels: Groups, unused: set[str], groups: Groups) -> Groups:
+    """Drop a rare CT_mask if its CT_image is `unused`, since it was drawn on no other image."""
+    common, names = common_patterns(groups), unused | set(map(without_image_role, unused))
+    return {
+        text: files
+        for text, files in labels.items()
+        if text in common or without_label_role(text) not in names
+    }
 
 
 def _merge_masks(labels: Groups, contents: dict[str, Content]) -> Groups:

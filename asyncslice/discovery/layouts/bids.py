@@ -65,16 +65,13 @@ class _File:
         )
 
 
-def is_bids(root: Path, files: list[Path]) -> bool:
-    """Tell whether subjects' folders hold scans in folders such as anat."""
-    has_raw = any(file.datatype and file.pipeline is None for file in _parse(files))
-    return has_raw and (len(files) > 1 or (root / "dataset_description.json").exists())
-
-
-def pair_bids(root: Path, files: list[Path], classifier: ContentClassifier) -> Pairing:
+def pair_bids(root: Path, files: list[Path], classifier: ContentClassifier) -> Pairing | None:
     """Pair a BIDS dataset. A session is a patient, with its modalities as channels."""
-    pairing = Pairing(root, "BIDS")
     parsed = _parse(files)
+    has_raw = any(file.datatype and file.pipeline is None for file in parsed)
+    if not has_raw or not (len(files) > 1 or (root / "dataset_description.json").exists()):
+        return None
+    pairing = Pairing(root, "BIDS")
     raw = [file for file in parsed if file.pipeline is None and not file.is_label]
     raw = [file for file in raw if file.suffix not in ("defacemask", "probseg")]
     if not raw:
@@ -109,8 +106,10 @@ def _parse(files: list[Path]) -> list[_File]:
 
 
 def _add_images(pairing: Pairing, raw: list[_File]) -> None:
+    # One scan may be there in several formats.
+    distinct = {stem(file.path.as_posix()): file for file in raw}
     # Entities such as acq- name a channel only where a patient has several scans of one suffix.
-    uses = Counter((file.patient, file.suffix) for file in raw)
+    uses = Counter((file.patient, file.suffix) for file in distinct.values())
     repeated = {suffix for (_, suffix), count in uses.items() if count > 1}
     channels = defaultdict(list)
     for file in raw:
@@ -131,7 +130,8 @@ def _add_images(pairing: Pairing, raw: list[_File]) -> None:
         pairing.expect("image", f"{{patient}}_{name}", name)
         for file in channels[name]:
             pairing.add(file.patient, "image", file.path, name)
-        for patient, runs in Counter(file.patient for file in channels[name]).items():
+        scans = {stem(file.path.as_posix()): file.patient for file in channels[name]}
+        for patient, runs in Counter(scans.values()).items():
             if runs > 1:
                 pairing.failures[patient] = (
                     f"It has {runs} scans of {name}. Choose one with --field or in a CSV manifest."

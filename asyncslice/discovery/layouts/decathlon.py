@@ -5,26 +5,16 @@ import shlex
 from pathlib import Path
 
 from asyncslice.checks import abridged
-from asyncslice.discovery.datalist import fold_attributes, has_dataset_key, pair_dataset_key
+from asyncslice.discovery.datalist import fold_attributes, pair_dataset_key
 from asyncslice.discovery.description import DESCRIPTION_NAME, Description, read_description
-from asyncslice.discovery.layouts.flat import (
-    NameSplitter,
-    names_in,
-    numbered_channel,
-    pair_by_name,
-    whole_name,
-)
+from asyncslice.discovery.layouts.flat import names_in, pair_by_name
+from asyncslice.discovery.names import split_channel_number
 from asyncslice.discovery.pairing import Pairing
 from asyncslice.discovery.walk import unwrapped, walk
 from asyncslice.errors import ConversionError
 
-_LAYOUT = "Medical Segmentation Decathlon or nnU-Net"
+# AMOS also has imagesVa.
 _SPLIT = re.compile("images(tr|ts|val?)", re.IGNORECASE)
-
-
-def is_split_folder(name: str) -> bool:
-    """Tell whether a name is imagesTr, imagesTs or, as in AMOS, imagesVa."""
-    return _SPLIT.fullmatch(name) is not None
 
 
 def pair_listed_cases(root: Path) -> Pairing | None:
@@ -33,14 +23,17 @@ def pair_listed_cases(root: Path) -> Pairing | None:
         description = read_description(root / DESCRIPTION_NAME)
     except ConversionError:
         return None  # Whoever needs the file's names will report this.
-    return pair_dataset_key(description) if has_dataset_key(description) else None
+    return pair_dataset_key(description)
 
 
-def pair_decathlon(root: Path, files: list[Path]) -> Pairing:
-    """Pair the training set."""
+def pair_decathlon(root: Path, files: list[Path]) -> Pairing | None:
+    """Pair the training set, if there is an imagesTr."""
+    if not any(len(path.parts) > 1 and path.parts[0].lower() == "imagestr" for path in files):
+        return None
     folders = {path.parts[0].lower(): path.parts[0] for path in files}
-    pairing = Pairing(root, _LAYOUT)
-    for name in sorted(filter(is_split_folder, folders.keys() - {"imagestr"})):
+    labels = names_in(folders.get("labelstr", ""), files)
+    pairing = _pair(root, names_in(folders["imagestr"], files), labels, training=True)
+    for name in sorted(filter(_SPLIT.fullmatch, folders.keys() - {"imagestr"})):
         kind = "test" if name == "imagests" else "validation"
         scans = [path for path in files if path.parts[0].lower() in (name, _labels_folder(name))]
         pairing.accounted.update(unwrapped(root / path) for path in scans)
@@ -49,36 +42,35 @@ def pair_decathlon(root: Path, files: list[Path]) -> Pairing:
             f"convert it too, run: asyncslice-convert {shlex.quote(str(root / folders[name]))} "
             f"{kind}.zarr"
         )
-    labels = names_in(folders.get("labelstr", ""), files)
-    return _pair(pairing, names_in(folders["imagestr"], files), labels, training=True)
+    return pairing
 
 
-def pair_split(folder: Path, files: list[Path]) -> Pairing:
-    """Pair the one folder of images that the user pointed at."""
-    pairing = Pairing(folder.parent, _LAYOUT)
-    images = names_in(folder.name, [folder.name / path for path in files])
+def pair_split(folder: Path, files: list[Path]) -> Pairing | None:
+    """Pair a folder such as imagesTs, if the user pointed at one, with the labels beside it."""
+    if not _SPLIT.fullmatch(folder.name) or any(len(path.parts) > 1 for path in files):
+        return None
     sibling = folder.with_name(_labels_folder(folder.name))
-    is_there = sibling.is_dir() or sibling.is_symlink()
     found = (
-        [sibling.name / path for path in walk(sibling).require_complete().scans] if is_there else []
+        walk(sibling).require_complete().scans if sibling.is_dir() or sibling.is_symlink() else []
     )
-    if found and folder.name.lower() == "imagestr":
+    is_left_out = found and folder.name.lower() == "imagestr"
+    images = names_in(folder.name, [folder.name / path for path in files])
+    labels = {} if is_left_out else names_in(sibling.name, [sibling.name / path for path in found])
+    pairing = _pair(folder.parent, images, labels, training=False)
+    if is_left_out:
         pairing.warnings.append(
             f"{sibling.name} was left out. To have it, convert {folder.parent}."
         )
-        found = []
-    return _pair(pairing, images, names_in(sibling.name, found), training=False)
+    return pairing
 
 
 def _labels_folder(images: str) -> str:
     return "labels" + images[len("images") :]
 
 
-def _pair(
-    pairing: Pairing, images: dict[Path, str], labels: dict[Path, str], training: bool
-) -> Pairing:
-    description = read_description(pairing.root / DESCRIPTION_NAME)
-    description.apply(pairing)
+def _pair(root: Path, images: dict[Path, str], labels: dict[Path, str], training: bool) -> Pairing:
+    description = read_description(root / DESCRIPTION_NAME)
+    pairing = Pairing(root, "Medical Segmentation Decathlon or nnU-Net", description)
     images, labels = _with_ending(description, images), _with_ending(description, labels)
     announced = str(description.entries.get("numtraining"))
     if training and labels and announced.isdecimal() and announced.lstrip("0") != str(len(labels)):
@@ -87,11 +79,8 @@ def _pair(
             "The download may be incomplete."
         )
     count = len(description.channels)
-    splitter = _choose_splitter(set(images.values()), set(labels.values()), count)
-    declared = [f"{number:04}" for number in range(count)]
-    pair_by_name(
-        pairing, images, labels, splitter, declared if splitter is numbered_channel else None
-    )
+    is_numbered = _ends_in_channels(set(images.values()), set(labels.values()), count)
+    pair_by_name(pairing, images, labels, count if is_numbered else None)
     if folds := fold_attributes(description):
         blank = dict.fromkeys(next(iter(folds.values())))
         for patient in pairing.patients:
@@ -108,11 +97,10 @@ def _with_ending(description: Description, names: dict[Path, str]) -> dict[Path,
     } or names
 
 
-def _choose_splitter(images: set[str], labels: set[str], channels: int) -> NameSplitter | None:
+def _ends_in_channels(images: set[str], labels: set[str], channels: int) -> bool:
     """Decide whether a closing _0001 is a channel, as in nnU-Net, or the id's, as in AMOS."""
-    split = [numbered_channel(name) for name in images]
+    split = [split_channel_number(name) for name in images]
     ids, numbers = {patient for patient, _ in split}, {number for _, number in split}
     if labels:
-        return numbered_channel if len(ids & labels) > len(images & labels) else None
-    plausible = len(ids) > 1 or len(numbers) <= max(channels, 1)
-    return numbered_channel if "0000" in numbers and plausible else whole_name
+        return len(ids & labels) > len(images & labels)
+    return "0000" in numbers and (len(ids) > 1 or len(numbers) <= max(channels, 1))

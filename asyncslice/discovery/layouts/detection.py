@@ -4,26 +4,26 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from asyncslice.checks import abridged
 from asyncslice.discovery.accounting import left_out
 from asyncslice.discovery.content import Content, ContentClassifier, are_named_alike
-from asyncslice.discovery.layouts.acdc import is_acdc, pair_acdc
-from asyncslice.discovery.layouts.ambiguity import AmbiguityError, refusal, suggest
-from asyncslice.discovery.layouts.bids import is_bids, pair_bids
+from asyncslice.discovery.layouts.acdc import pair_acdc
+from asyncslice.discovery.layouts.ambiguity import refusal, suggest
+from asyncslice.discovery.layouts.bids import pair_bids
 from asyncslice.discovery.layouts.decathlon import (
-    is_split_folder,
     pair_decathlon,
     pair_listed_cases,
     pair_split,
 )
-from asyncslice.discovery.layouts.flat import pair_flat_files, pair_role_folders
+from asyncslice.discovery.layouts.flat import names_in, pair_by_name, pair_flat_files
+from asyncslice.discovery.layouts.folder import AmbiguityError, Folder
 from asyncslice.discovery.layouts.patient_folders import (
     is_patient_folder,
+    pair_folders,
     pair_image_with_masks,
-    pair_one_patient,
     pair_patient_folders,
 )
 from asyncslice.discovery.names import is_image_name, is_label_name, is_role, split_modality
@@ -42,142 +42,118 @@ def detect_layout(listing: Listing, by_frame: bool, known_roles: Mapping[str, bo
         by_frame: Whether time frames are to become patients.
         known_roles: By field, whether an existing store has it as a label map.
     """
-    root = listing.root
     if not listing.scans:
+        if pairing := pair_listed_cases(listing.root):
+            return pairing
         raise _no_scans(listing)
     has_labels = any(known_roles.values())
+    keep_roles = bool(known_roles) and not has_labels
     classifier = ContentClassifier(Content.LABELS if has_labels else Content.GRADED)
-    detection = _Detection(listing, by_frame, bool(known_roles) and not has_labels, classifier)
-    files = [path for path in listing.scans if path.parts]
+    folder = Folder(listing, listing.scans, classifier)
     # A DICOM series with its masks among its slices.
-    if len(files) < len(listing.scans) and (
-        found := pair_image_with_masks(root, listing.scans, detection.classifier)
-    ):
-        return found
+    if Path() in listing.scans and (pairing := pair_image_with_masks(folder)):
+        return pairing
+    folder = replace(folder, files=[path for path in listing.scans if path.parts])
     try:
-        pairing = detection.run(files)
+        pairing = _pair(folder, by_frame, keep_roles)
     except ConversionError:
-        if (found := detection.nifti_alone(files)) is None:
+        if (pairing := _pair_nifti_alone(folder, by_frame, keep_roles)) is None:
             raise
-        pairing = found
     if pairing.fields == ["image"]:
         _warn_of_empty_labels(listing, pairing)
     _warn_of_modalities(pairing)
     return pairing
 
 
-@dataclass
-class _Detection:
-    """Tries the layouts on one listing. Under `keep_roles`, a store has every scan as an image."""
-
-    listing: Listing
-    by_frame: bool
-    keep_roles: bool
-    classifier: ContentClassifier
-
-    def run(self, files: list[Path]) -> Pairing:
-        wrapper = Path()
-        while True:
-            root = self.listing.root / wrapper
-            if pairing := self._pair_standard(root, files):
-                return pairing
-            try:
-                if pairing := _pair_by_names(root, files):
-                    return self._checked(pairing, wrapper, files)
-            except AmbiguityError as reason:
-                return self._resolve(wrapper, files, str(reason))
-            inner = files[0].parts[0]
-            wrapper, files = wrapper / inner, [path.relative_to(inner) for path in files]
-
-    def nifti_alone(self, files: list[Path]) -> Pairing | None:
-        """Pair the NIfTI files, if they are a dataset by themselves beside their originals."""
-        nifti = [path for path in files if format_name(path.name) == "nifti"]
-        if not 0 < len(nifti) < len(files):
-            return None
-        try:
-            pairing = self.run(nifti)
-        except ConversionError:
-            return None
-        images = self.classifier.sample(pairing.files("image")).values()
-        return None if any(content.may_be_label for content in images) else pairing
-
-    def _pair_standard(self, root: Path, files: list[Path]) -> Pairing | None:
-        """Try the layouts whose conventions say what each file is."""
-        if pairing := pair_listed_cases(root):
-            return pairing
-        if any(len(path.parts) > 1 and path.parts[0].lower() == "imagestr" for path in files):
-            return pair_decathlon(root, files)
-        if is_split_folder(root.name) and all(len(path.parts) == 1 for path in files):
-            return pair_split(root, files)
-        if is_acdc(files):
-            return pair_acdc(root, files, self.by_frame)
-        return pair_bids(root, files, self.classifier) if is_bids(root, files) else None
-
-    def _checked(self, pairing: Pairing, wrapper: Path, files: list[Path]) -> Pairing:
-        """Check by the voxels that no label map has passed for an image."""
-        unlabelled = (name for name in pairing.patients if not pairing.files("label", name))
-        images = [path for patient in unlabelled for path in pairing.files("image", patient)]
-        unused = [] if "label" in pairing.fields else left_out(pairing, self.listing)
-        found = {} if are_named_alike(pairing.files("image")) else self.classifier.sample(images)
-        masks = [path for path, content in found.items() if content.may_be_label]
-        if masks and len(masks) == len(found) and len(images) == len(files):
-            if all(content is Content.MASK for content in found.values()):
-                pairing.warnings.append(
-                    f"The scans look like binary masks, such as {masks[0].name}, yet each is the "
-                    "image of a patient. If they are one patient's classes, convert the folder "
-                    "that also holds its image."
-                )
-            return pairing
-        found = self.classifier.sample([self.listing.root / path for path in unused])
-        masks += [path for path, content in found.items() if content.may_be_label]
-        if masks and not self.keep_roles:
-            looks = "looks like a label map, but is not named as one"
-            if self.classifier.classify(masks[0]) is Content.GRADED:
-                looks = "has whole numbers that rise step by step, as an image or a label map may"
-            raise AmbiguityError(f"{masks[0].name} {looks}")
-        if masks:
-            pairing.warnings.append(
-                f"{masks[0]} looks like a label map, but the store has no labels and keeps its "
-                "roles. Pass --overwrite to pair the files anew."
-            )
-        if not pairing.has_complete_patient():
-            found_anew = suggest(self.listing, wrapper, files, self.classifier)
-            if found_anew and found_anew.has_labels and not found_anew.incomplete:
-                raise AmbiguityError("its images and label maps are not named alike")
-            # 3D Slicer names a segmentation after itself, not after its image.
-            if all(".seg." in path.name for path in pairing.files("label")):
-                if one_patient := pair_image_with_masks(pairing.root, files, self.classifier):
-                    return one_patient
-                _ask_which_segmentation(pairing)
+def _pair(folder: Folder, by_frame: bool, keep_roles: bool) -> Pairing:
+    """Try conventions, then names, then voxels. Under `keep_roles`, a store has only images."""
+    root, files = folder.root, folder.files
+    if pairing := (
+        pair_listed_cases(root)
+        or pair_decathlon(root, files)
+        or pair_split(root, files)
+        or pair_acdc(root, files, by_frame)
+        or pair_bids(root, files, folder.classifier)
+    ):
         return pairing
+    try:
+        if pairing := _pair_by_names(root, files):
+            return _checked(folder, pairing, keep_roles)
+    except AmbiguityError as reason:
+        return _pair_by_voxels(folder, str(reason))
+    name = files[0].parts[0]
+    inner = [path.relative_to(name) for path in files]
+    return _pair(replace(folder, files=inner, wrapper=folder.wrapper / name), by_frame, keep_roles)
 
-    def _resolve(self, wrapper: Path, files: list[Path], reason: str) -> Pairing:
-        """Pair by the voxels where they leave no doubt, and refuse otherwise."""
-        source = self.listing.root
-        suggestion = suggest(self.listing, wrapper, files, self.classifier)
-        if suggestion and suggestion.is_certain:
-            pairing = suggestion.pairing
-            patterns = [word for word in suggestion.arguments if word != "--allow-unlabelled"]
-            pairing.layout = "images and label maps, told apart by their voxels"
+
+def _pair_nifti_alone(folder: Folder, by_frame: bool, keep_roles: bool) -> Pairing | None:
+    """Pair the NIfTI files, if they are a dataset by themselves beside their originals."""
+    nifti = [path for path in folder.files if format_name(path.name) == "nifti"]
+    if not 0 < len(nifti) < len(folder.files):
+        return None
+    try:
+        pairing = _pair(replace(folder, files=nifti), by_frame, keep_roles)
+    except ConversionError:
+        return None
+    images = folder.classifier.sample(pairing.files("image")).values()
+    return None if any(content.may_be_label for content in images) else pairing
+
+
+def _checked(folder: Folder, pairing: Pairing, keep_roles: bool) -> Pairing:
+    """Check by the voxels that no label map has passed for an image."""
+    listing, classifier = folder.listing, folder.classifier
+    unlabelled = (name for name in pairing.patients if not pairing.files("label", name))
+    images = [path for patient in unlabelled for path in pairing.files("image", patient)]
+    unused = [] if "label" in pairing.fields else left_out(pairing, listing)
+    found = {} if are_named_alike(pairing.files("image")) else classifier.sample(images)
+    masks = [path for path, content in found.items() if content.may_be_label]
+    if masks and len(masks) == len(found) and len(images) == len(folder.files):
+        if all(content is Content.MASK for content in found.values()):
             pairing.warnings.append(
-                f"Label maps were recognised by their voxels, as with {shlex.join(patterns)}. If "
-                "that is wrong, describe the source with --field."
+                f"The scans look like binary masks, such as {masks[0].name}, yet each is the "
+                "image of a patient. If they are one patient's classes, convert the folder "
+                "that also holds its image."
             )
-            return pairing
-        if suggestion is None and (
-            found := pair_image_with_masks(source / wrapper, files, self.classifier)
-        ):
-            return found
-        is_flat = all(len(path.parts) == 1 for path in files)
-        seen = self.classifier.verdicts()
-        has_masks = any(content.is_label for content in seen) or any(
-            is_label_name(path.name) for path in files
+        return pairing
+    found = classifier.sample([listing.root / path for path in unused])
+    masks += [path for path, content in found.items() if content.may_be_label]
+    if masks and not keep_roles:
+        looks = "looks like a label map, but is not named as one"
+        if classifier.classify(masks[0]) is Content.GRADED:
+            looks = "has whole numbers that rise step by step, as an image or a label map may"
+        raise AmbiguityError(f"{masks[0].name} {looks}")
+    if masks:
+        pairing.warnings.append(
+            f"{masks[0]} looks like a label map, but the store has no labels and keeps its "
+            "roles. Pass --overwrite to pair the files anew."
         )
-        as_labels = None
-        if Content.GRADED in seen:
-            as_labels = suggest(self.listing, wrapper, files, ContentClassifier(Content.LABELS))
-        each_file = wrapper if is_flat and not has_masks else None
-        raise refusal(source, reason, suggestion, each_file, as_labels)
+    if not pairing.has_complete_patient():
+        found_anew = suggest(folder)
+        if found_anew and found_anew.has_labels and not found_anew.incomplete:
+            raise AmbiguityError("its images and label maps are not named alike")
+        # 3D Slicer names a segmentation after itself, not after its image.
+        if all(".seg." in path.name for path in pairing.files("label")):
+            if one_patient := pair_image_with_masks(folder):
+                return one_patient
+            _ask_which_segmentation(pairing)
+    return pairing
+
+
+def _pair_by_voxels(folder: Folder, reason: str) -> Pairing:
+    """Pair by the voxels where they leave no doubt, and refuse otherwise."""
+    suggestion = suggest(folder)
+    if suggestion and suggestion.is_certain:
+        pairing = suggestion.pairing
+        patterns = [word for word in suggestion.arguments if word != "--allow-unlabelled"]
+        pairing.layout = "images and label maps, told apart by their voxels"
+        pairing.warnings.append(
+            f"Label maps were recognised by their voxels, as with {shlex.join(patterns)}. If "
+            "that is wrong, describe the source with --field."
+        )
+        return pairing
+    if suggestion is None and (found := pair_image_with_masks(folder)):
+        return found
+    raise refusal(folder, reason, suggestion)
 
 
 def _no_scans(listing: Listing) -> ConversionError:
@@ -241,14 +217,17 @@ def _pair_by_names(root: Path, files: list[Path]) -> Pairing | None:
     folders = sorted({path.parts[0] for path in files if len(path.parts) > 1})
     loose = [path for path in files if len(path.parts) == 1]
     if is_patient_folder(root.name, files) and _names_its_patient(root, files):
-        return pair_one_patient(root, files)
+        return pair_folders(root, {Path(): files}, "one patient's folder")
     if not folders:
         return pair_flat_files(root, files)
 
-    images = [name for name in folders if is_image_name(name) and not _is_numbered(name)]
-    labels = [name for name in folders if is_label_name(name) and not _is_numbered(name)]
-    if len(images) == 1 and len(labels) == 1:
-        return pair_role_folders(root, files, images[0], labels[0])
+    # A folder whose name ends in a number, as ct_001 does, is a patient's.
+    unnumbered = [name for name in folders if not name[-1].isdigit()]
+    images = list(filter(is_image_name, unnumbered))
+    labels = list(filter(is_label_name, unnumbered))
+    if len(images) == len(labels) == 1:
+        pairing = Pairing(root, f"images in {images[0]}/ and label maps in {labels[0]}/")
+        return pair_by_name(pairing, names_in(images[0], files), names_in(labels[0], files))
     if all(_LITS.fullmatch(stem(path.name)) for path in files):
         # LiTS comes in batches, whose folders mean nothing.
         return pair_flat_files(root, files)
@@ -269,8 +248,3 @@ def _names_its_patient(root: Path, files: list[Path]) -> bool:
     return len(files) > 1 and any(
         is_label_name(path.parts[0]) or path.name.startswith(root.name) for path in files
     )
-
-
-def _is_numbered(name: str) -> bool:
-    """Tell whether a folder's name ends in a number, as the patient ct_001 does."""
-    return name[-1].isdigit()

@@ -1,16 +1,16 @@
 """Layouts in which a file's name holds the patient's id."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 
-from asyncslice.discovery.layouts.ambiguity import AmbiguityError
+from asyncslice.discovery.layouts.folder import AmbiguityError
 from asyncslice.discovery.names import (
     SplitName,
     is_label_name,
     is_split_name,
+    split_channel_number,
     split_last_word,
     split_modality,
     stem_with_role,
@@ -22,24 +22,12 @@ from asyncslice.formats.names import extension, stem
 
 # Splits a name into a patient's id and a channel, which is empty if there is only one.
 NameSplitter = Callable[[str], SplitName]
-
-
-def whole_name(name: str) -> SplitName:
-    """Take the whole name as the id."""
-    return SplitName(name)
-
-
-def numbered_channel(name: str) -> SplitName:
-    """Split nnU-Net's "case_7_0001" into "case_7" and "0001"."""
-    match = re.fullmatch(r"(.+)_(\d{4})", name)
-    return SplitName(match[1], match[2]) if match else SplitName(name)
-
-
-def _role_stripped(name: str) -> SplitName:
-    return SplitName(without_image_role(name))
-
-
-_SPLITTERS: list[NameSplitter] = [whole_name, numbered_channel, split_modality, _role_stripped]
+_SPLITTERS: list[NameSplitter] = [
+    SplitName,
+    split_channel_number,
+    split_modality,
+    lambda name: SplitName(without_image_role(name)),
+]
 
 
 def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
@@ -59,12 +47,6 @@ def pair_flat_files(root: Path, files: list[Path]) -> Pairing:
     if _look_like_channels(set(names.values())):
         raise AmbiguityError("its files could be patients, or parts of fewer patients")
     return pair_by_name(Pairing(root, "a folder of scans"), names, {})
-
-
-def pair_role_folders(root: Path, files: list[Path], images: str, labels: str) -> Pairing:
-    """Pair a folder of images with a folder of label maps."""
-    pairing = Pairing(root, f"images in {images}/ and label maps in {labels}/")
-    return pair_by_name(pairing, names_in(images, files), names_in(labels, files))
 
 
 def names_in(folder: str, files: list[Path]) -> dict[Path, str]:
@@ -87,23 +69,24 @@ def mark_groups(pairing: Pairing, folders: dict[str, Path]) -> None:
 
 
 def pair_by_name(
-    pairing: Pairing,
-    images: dict[Path, str],
-    labels: dict[Path, str],
-    splitter: NameSplitter | None = None,
-    channels: list[str] | None = None,
+    pairing: Pairing, images: dict[Path, str], labels: dict[Path, str], numbered: int | None = None
 ) -> Pairing:
-    """Pair images with label maps, splitting their names in the way that pairs the most."""
+    """Pair images with label maps, splitting their names in the way that pairs the most.
+
+    Args:
+        numbered: Where names are known to end in nnU-Net's channels, how many are declared.
+    """
 
     def count_pairs(split: NameSplitter, label_id: Callable[[str], str]) -> int:
         ids = set(map(label_id, labels.values()))
         return len([name for name in images.values() if split(name).patient in ids])
 
     label_ids: list[Callable[[str], str]] = [str, without_label_role]
-    choices = product([splitter] if splitter else _SPLITTERS, label_ids)
+    choices = product(_SPLITTERS if numbered is None else [split_channel_number], label_ids)
     split_name, label_id = max(choices, key=lambda choice: count_pairs(*choice))
     parsed = {path: split_name(name) for path, name in images.items()}
-    channels = sorted({channel for _, channel in parsed.values()} | set(channels or []))
+    declared = {f"{number:04}" for number in range(numbered or 0)}
+    channels = sorted({channel for _, channel in parsed.values()} | declared)
     examples = {channel: _hint(path, patient) for path, (patient, channel) in parsed.items()}
     # A file whose name lacks the channel that all others have must not add one for everybody.
     for channel in [channel for channel in channels if channel] or [""]:
@@ -132,7 +115,7 @@ def _look_like_channels(names: set[str]) -> bool:
     modalities = Counter(
         patient for patient, kind in map(split_modality, names) if patient and kind
     )
-    numbers, words = _endings(names, numbered_channel), _endings(names, split_last_word)
+    numbers, words = _endings(names, split_channel_number), _endings(names, split_last_word)
     numbered = len(numbers) > 1 and all({"0000", "0001"} <= found for found in numbers)
     # Such as p1, p1_liver, p2 and p2_liver: most files come in sets that end in the same words.
     worded = any(

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncslice.discovery.content import Content, ContentClassifier
-from asyncslice.discovery.layouts.ambiguity import AmbiguityError
+from asyncslice.discovery.content import Content
 from asyncslice.discovery.layouts.flat import mark_groups
+from asyncslice.discovery.layouts.folder import AmbiguityError, Folder
 from asyncslice.discovery.names import (
     is_label_name,
     is_role,
@@ -42,18 +42,12 @@ def is_patient_folder(name: str, files: list[Path]) -> bool:
     return bool(roles) and all(is_role(role) or not role for role in roles)
 
 
-def pair_one_patient(root: Path, files: list[Path]) -> Pairing:
-    """Pair a source that is itself one patient's folder."""
-    return _pair(root, {Path(): files}, "one patient's folder")
-
-
-def pair_image_with_masks(
-    root: Path, files: list[Path], classifier: ContentClassifier
-) -> Pairing | None:
+def pair_image_with_masks(folder: Folder) -> Pairing | None:
     """Pair one patient, if by their voxels the files are an image and its labels."""
+    root, classifier = folder.root, folder.classifier
     images: list[Path] = []
     masks: list[Path] = []
-    for path in files:
+    for path in folder.files:
         content = classifier.classify(root / path)
         is_mask = content.may_be_label if may_be_label_name(path.name) else content.is_label
         (masks if is_mask or content is Content.EMPTY else images).append(path)
@@ -85,7 +79,7 @@ def pair_image_with_masks(
 def pair_patient_folders(root: Path, files: list[Path]) -> Pairing:
     """Pair a folder per patient. Folders may be grouped, as in BraTS's HGG and LGG."""
     folders = _grouped_folders(files) or _by_folder(files, 1)
-    pairing = _pair(root, folders, "a folder per patient")
+    pairing = pair_folders(root, folders, "a folder per patient")
     if _ids_are_in_file_names(folders):
         raise AmbiguityError("either its folders or its files could be the patients")
     # In VerSe one group holds the images and another the label maps of the same patients.
@@ -135,7 +129,8 @@ def _ids_are_in_file_names(folders: dict[Path, list[Path]]) -> bool:
     return len({split_modality(role).patient for role in roles if role and not is_role(role)}) > 1
 
 
-def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
+def pair_folders(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
+    """Make a patient of each folder's files, by the roles in their names."""
     patients = [
         ((root / folder).name, _sort_files(folder, (root / folder).name, paths))
         for folder, paths in folders.items()
@@ -191,10 +186,8 @@ def _pair(root: Path, folders: dict[Path, list[Path]], layout: str) -> Pairing:
 def _sort_files(folder: Path, patient: str, files: list[Path]) -> _Contents:
     contents = _Contents()
     for path in files:
-        parts, role = (
-            path.parts[len(folder.parts) :],
-            without_id(stem_with_role(path.name), patient),
-        )
+        parts = path.parts[len(folder.parts) :]
+        role = without_id(stem_with_role(path.name), patient)
         if len(parts) == 1:
             (contents.labels if is_label_name(role) else contents.images)[path] = role
         elif len(parts) == 2 and is_label_name(parts[0]):
