@@ -10,7 +10,8 @@ import typer
 from rich.filesize import decimal
 
 from asyncslice import conversion
-from asyncslice.cli.terminal import FAILED, Version, counted, echo, report
+from asyncslice.checks import counted
+from asyncslice.cli.terminal import FAILED, Version, echo, report
 from asyncslice.conversion import ConversionSummary
 from asyncslice.conversion.dask import dask_executor
 from asyncslice.discovery import FieldSource
@@ -21,6 +22,7 @@ _INTERRUPTED = 130
 
 
 def convert(
+    context: typer.Context,
     source: Annotated[
         str,
         typer.Argument(metavar="SOURCE", help="A scan, a folder, a CSV manifest or a datalist."),
@@ -146,37 +148,19 @@ def convert(
     version: Version = False,
 ) -> None:
     """Convert scans to a store, or bring a store up to date."""
+    # Each option that is given goes to the function's argument of the same name.
+    options = {
+        name: value
+        for name, value in context.params.items()
+        if name not in ("dask", "version") and value not in (None, ())
+    }
     try:
         with (
             dask_executor(dask) if dask and not dry_run else nullcontext() as executor,
             # They are printed from the summary, without Python's file and line.
             warnings.catch_warnings(action="ignore", category=AsyncSliceWarning),
         ):
-            summary = conversion.convert(
-                source,
-                store,
-                plane=plane or "axial",
-                orient=orient,
-                compression=compression,
-                chunks=chunks,
-                field=field,
-                label=label or None,
-                nan=nan,
-                trust_voxel_order=trust_voxel_order,
-                resample=resample,
-                suv=suv,
-                allow_unlabelled=allow_unlabelled,
-                attributes=attributes,
-                frames=frames,
-                label_frame=label_frame,
-                series=series,
-                workers=workers,
-                executor=executor,
-                dry_run=dry_run,
-                skip_errors=skip_errors,
-                overwrite=overwrite,
-                progress=True,
-            )
+            summary = conversion.convert(**options, executor=executor, progress=True)
     except KeyboardInterrupt:
         report("Error", "Interrupted. Finished patients are kept: run the same command again.")
         raise typer.Exit(_INTERRUPTED) from None

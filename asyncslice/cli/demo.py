@@ -31,7 +31,7 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Make up a small cohort, convert it, and load it plain and augmented."""
+    """Make up a small cohort, convert it and load it."""
     with nullcontext(str(folder)) if folder else tempfile.TemporaryDirectory() as place:
         scans, store = Path(place, "scans"), Path(place, "scans.zarr")
         _write_scans(scans)
@@ -74,8 +74,7 @@ def _load_augmented(store: Path) -> None:
 
     dataset = SliceDataset(store, normalize=(-160, 240))
     slices = dataset.with_options(spacing=(2.5, 2.5), size=(128, 128))
-    patches = dataset.with_options(spacing=(4, 4, 4), size=(32, 64, 64))
-    patches = patches.select(range(0, len(patches), 10))  # A patch has the voxels of 8 slices.
+    patches = dataset.with_options(spacing=(4, 4, 4), size=(32, 64, 64)).per_patient(4)
     echo("Resampled, cropped and augmented as in nnU-Net, inside the read:")
     for noun, samples, batch_size in (("slices", slices, 16), ("patches", patches, 2)):
         with AsyncSliceLoader(samples.augment(*augment.nnunet()), batch_size, True) as loader:

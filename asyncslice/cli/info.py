@@ -12,9 +12,10 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from asyncslice.checks import abridged
-from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
+from asyncslice.checks import abridged, counted
+from asyncslice.cli.terminal import StorageOptions, StoreArgument, echo, open_argument
 from asyncslice.errors import printable
+from asyncslice.spelling import names_by_value
 from asyncslice.store.catalog import Catalog, StoreSettings
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
@@ -112,10 +113,8 @@ def _describe_classes(
     whole = len([record for record in records if field not in record.annotated])
     masks = Counter(value for record in records for value in record.annotated.get(field, ()))
     # A class that is named but never occurs is worth seeing.
-    values = (totals["patients"].keys() | names.keys()) - {
-        0,
-        catalog.settings.ignore_values.get(field),
-    }
+    ignore = catalog.settings.ignore_values.get(field)
+    values = (totals["patients"].keys() | names.keys()) - {0, ignore}
     return [
         {"value": value, "name": names.get(value), "annotated": whole + masks[value]}
         | {key: totals[key][value] for key in totals}
@@ -129,7 +128,7 @@ def _class_names(settings: StoreSettings, field: str) -> dict[int, str]:
         return dict(
             enumerate((text for channel, text in channels if channel != settings.one_hot[field]), 1)
         )
-    return {int(value): text for value, text in settings.class_names.get(field, {}).items()}
+    return names_by_value(settings.class_names.get(field, {}))
 
 
 def _print(store: dict[str, Any], limit: int | None) -> None:
@@ -142,9 +141,8 @@ def _print(store: dict[str, Any], limit: int | None) -> None:
         f"Shape    {_extent([patient['shape'] for patient in patients])} (orient {store['orient']})"
     )
     echo(f"Spacing  {_extent([patient['spacing'] for patient in patients])} mm")
-    if store["classes"] and (
-        unlabelled := [patient["id"] for patient in patients if not patient["labelled"]]
-    ):
+    unlabelled = [patient["id"] for patient in patients if not patient["labelled"]]
+    if store["classes"] and unlabelled:
         listed = abridged(unlabelled, limit or len(unlabelled))
         echo(f"Labels   none for {counted(len(unlabelled), 'patient')}: {listed}")
     fields = [

@@ -7,12 +7,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from asyncslice.checks import abridged
-from asyncslice.cli.terminal import StorageOptions, StoreArgument, counted, echo, open_argument
+from asyncslice.checks import abridged, counted
+from asyncslice.cli.terminal import StorageOptions, StoreArgument, echo, open_argument
 from asyncslice.drawing.montage import Panel, draw_montage, make_upright
 from asyncslice.drawing.values import default_window, spread, to_classes, to_grey
 from asyncslice.errors import AsyncSliceError, UsageError
 from asyncslice.grid import Array
+from asyncslice.sources.slices import stored_slices
 from asyncslice.sources.stored import StoredStack
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
@@ -72,17 +73,16 @@ def preview(
 
     rows = []
     for record in records:
-        low, high = window or default_window(record.fields[field].statistics[channel])
+        image = StoredStack(opened, record, field, plane)
+        labels = StoredStack(opened, record, label, plane) if label in record.labels else None
+        low, high = window or default_window(image.statistics[channel])
         row = []
         for position in _positions(opened, record, plane, label, slices):
-            grey = to_grey(_read(opened, record, field, plane, position)[channel], low, high)
+            grey = to_grey(_read(image, position)[channel], low, high)
             classes = np.zeros(grey.shape, np.int64)
-            if label in record.labels:
-                classes = to_classes(
-                    _read(opened, record, label, plane, position),
-                    settings.ignore_values.get(label),
-                    StoredStack(opened, record, label, plane).one_hot,
-                )
+            if labels is not None:
+                ignore = settings.ignore_values.get(label)
+                classes = to_classes(_read(labels, position), ignore, labels.one_hot)
             row.append(_panel(record, plane, position, grey, classes))
         rows.append(row)
     try:
@@ -113,11 +113,9 @@ def _positions(
     return sorted(set(spread(positions, count)), reverse=record.geometry.is_flipped(plane))
 
 
-def _read(store: Store, record: PatientRecord, name: str, plane: str, position: int) -> Array:
-    field = record.fields[name]
-    pixels = np.empty((len(field.statistics), *record.geometry.stack_shape(plane)[1:]), field.dtype)
-    store.reader(record, name, plane).read(position, pixels)
-    return pixels.astype(np.float64) * field.slope + field.intercept
+def _read(stack: StoredStack, position: int) -> Array:
+    (pixels,) = stored_slices(stack, np.array([position]))
+    return pixels.astype(np.float64) * stack.slope + stack.intercept
 
 
 def _panel(record: PatientRecord, plane: str, position: int, grey: Array, classes: Array) -> Panel:

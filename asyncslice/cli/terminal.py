@@ -62,8 +62,3 @@ def report(kind: str, message: str) -> None:
     """Print a note, warning or error. Lines are never wrapped, so paths and commands copy whole."""
     prefix = typer.style(f"{kind}:", fg=_COLOURS.get(kind), bold=True)
     typer.echo(f"{prefix} {printable(message)}", err=kind in _COLOURS)
-
-
-def counted(number: int, noun: str) -> str:
-    """Return a number with its noun, such as "1 patient" or "1,200 slices"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

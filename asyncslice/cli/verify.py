@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from asyncslice.checks import counted
 from asyncslice.cli.terminal import (
     FAILED,
     StorageOptions,
     StoreArgument,
-    counted,
     echo,
     open_argument,
     report,

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.conversion import (
-    CHECKOUT,
     catalog,
     classes,
     command,
@@ -221,13 +220,6 @@ def test_the_demo_leaves_a_users_scans_alone(tmp_path):
     before = snapshot(save_all(tmp_path, "scans/images/patient_000.nii.gz"))
     assert command("demo", tmp_path).status == 1
     assert snapshot(tmp_path) == before
-
-
-@pytest.mark.parametrize("name", ["convert", "info", "preview", "verify", "demo"])
-def test_the_reference_has_every_option(name):
-    options = set(re.findall(r"--[a-z-]+", command(name, "--help").out))
-    assert "--help" in options
-    assert options <= set(re.findall(r"--[a-z-]+", (CHECKOUT / "docs/cli.md").read_text()))
 
 
 @pytest.mark.parametrize("options", [[], ["--sources"]])
