@@ -186,8 +186,8 @@ def counted_statistics(
     values = raw.astype(np.float64) * slope + intercept
     if slope < 0:
         values, counts = values[::-1], counts[::-1]
-    moments = _counted_moments(values, counts)
-    nonzero = _counted_moments(values[values != 0], counts[values != 0])
+    moments = _pooled(counts, values)
+    nonzero = _pooled(counts[values != 0], values[values != 0])
     cumulative = np.cumsum(counts)
     ranks = _QUANTILES * (cumulative[-1] - 1)
     below = values[np.searchsorted(cumulative, np.floor(ranks), "right")]
@@ -205,14 +205,6 @@ def counted_statistics(
         nonzero=nonzero,
         zeros=moments.size - nonzero.size,
     )
-
-
-def _counted_moments(values: Array, counts: Array) -> Moments:
-    if not len(values):
-        return Moments(0, 0.0, 0.0)
-    mean = float(np.average(values, weights=counts))
-    variance = np.average((values - mean) ** 2, weights=counts)
-    return Moments(int(counts.sum()), mean, math.sqrt(variance))
 
 
 def _from_values(
@@ -244,8 +236,8 @@ def _from_values(
         others = None if is_nonzero.all() else values[is_nonzero]
         parts.append(_block_moments(values, unit))
         nonzero_parts.append(parts[-1] if others is None else _block_moments(others, unit))
-    _, mean, std = _pooled(parts, unit)
-    nonzero = _pooled(nonzero_parts, unit)
+    _, mean, std = _pooled(*np.array(parts).T, unit=unit)
+    nonzero = _pooled(*np.array(nonzero_parts).T, unit=unit)
     return ChannelStatistics(
         min=minimum,
         max=maximum,
@@ -294,9 +286,10 @@ def _block_moments(values: Array, unit: float) -> _BlockMoments:
     return _BlockMoments(len(values), mean, np.square(values, out=values).mean())
 
 
-def _pooled(parts: list[_BlockMoments], unit: float) -> Moments:
-    """The moments of all blocks, pooled from each block's so that no digits cancel."""
-    sizes, means, variances = np.array(parts).T
+def _pooled(
+    sizes: Array, means: Array, variances: Array | float = 0, *, unit: float = 1
+) -> Moments:
+    """The moments of all values, pooled from those of groups so that no digits cancel."""
     if not sizes.any():
         return Moments(0, 0.0, 0.0)
     mean = float(np.average(means, weights=sizes))

@@ -18,9 +18,8 @@ _CLASSES_IN_SLICE = 16
 
 def check_capacity(plan: Plan, settings: StoreSettings, channels: Mapping[str, int]) -> None:
     """Estimate the catalog from the scans' headers, and raise if it would pass a limit."""
-    patients = [(job.case.id, job.case.attributes, job.sources) for job in plan.jobs]
-    patients += [(record.id, record.attributes, record.sources) for record in plan.unchanged]
-    grids = [job.info.geometry for job in plan.jobs] + [kept.geometry for kept in plan.unchanged]
+    patients = [(job.case.id, job.case.attributes, job.sources) for job in plan.inspected.values()]
+    grids = [job.info.geometry for job in plan.inspected.values()]
     slices = [sum(grid.stack_shape(plane)[0] for grid in grids) for plane in settings.planes]
     planes = len(settings.planes)
     each = _PATIENT + _CHANNEL * sum(channels.values()) + _SHARD * planes * len(settings.fields)
@@ -28,6 +27,5 @@ def check_capacity(plan: Plan, settings: StoreSettings, channels: Mapping[str, i
     for name in settings.labels:
         named = len(settings.class_names.get(name, ())) or _CLASSES_IN_SLICE
         size += sum(slices) * min(named, _CLASSES_IN_SLICE) * _CLASS_IN_SLICE
-    ids = [patient for patient, _, _ in patients]
-    head = len(json.dumps(ids)) + len(ids) * _HEAD_PER_PLANE * (planes + 1)
+    head = len(json.dumps([*plan.inspected])) + len(patients) * _HEAD_PER_PLANE * (planes + 1)
     check_size(size + head, head, max(slices))

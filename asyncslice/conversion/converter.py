@@ -9,16 +9,20 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
 
-from asyncslice.conversion.execution import choose_workers, thread_pool
+from asyncslice.alignment.options import UNTURNED
+from asyncslice.conversion.execution import thread_pool
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.run import ConversionRun
 from asyncslice.conversion.summary import ConversionSummary
 from asyncslice.discovery import FieldPatterns
 from asyncslice.discovery.cases import failure_error
-from asyncslice.discovery.discover import absolute
+from asyncslice.discovery.discover import absolute, parse_labels
+from asyncslice.discovery.frames import parse_frames, parse_label_frame
+from asyncslice.discovery.patterns import as_texts, parse_patterns
 from asyncslice.discovery.walk import broken_link
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
 from asyncslice.store.folder import StoreFolder
+from asyncslice.store.tiles import DEFAULT_CHUNKS, parse_chunks
 
 
 def convert(
@@ -95,28 +99,30 @@ def convert(
             were finished are kept, and the same call converts the rest.
     """
     started = time.perf_counter()
-    options = Options.parse(
-        plane=plane,
-        orient=orient,
-        compression=compression,
-        field=field,
-        label=label,
-        nan=nan,
-        trust_voxel_order=trust_voxel_order,
-        resample=resample,
-        allow_unlabelled=allow_unlabelled,
-        attributes=attributes,
-        frames=frames,
-        label_frame=label_frame,
-        series=series,
-        chunks=chunks,
-        suv=suv,
+    if attributes == "":
+        raise UsageError("attributes is empty. Give it the path of a table.")
+    options = Options(
+        planes=list(dict.fromkeys(name.lower() for name in as_texts(plane))),
+        orient=orient.lower() if orient.lower() in UNTURNED else orient.upper(),
+        compression=compression.lower(),
+        field=[str(pattern) for pattern in parse_patterns(field)],
+        label=parse_labels(label),
+        nan=None if nan is None else float(nan),
+        trust_voxel_order=bool(trust_voxel_order),
+        resample=bool(resample),
+        allow_unlabelled=bool(allow_unlabelled),
+        attributes=str(absolute(attributes)) if attributes else None,
+        frames=parse_frames(frames),
+        series=as_texts(series) or None,
+        chunks=DEFAULT_CHUNKS if chunks is None else parse_chunks(chunks),
+        suv=bool(suv),
+        label_frame=parse_label_frame(label_frame, frames),
     )
+    options.check()
     if workers is not None and (executor is not None or workers < 0):
         raise UsageError(f"workers is 0 or more, and excludes an executor; got {workers}.")
     _check_paths(source, store)
     source, store = absolute(source), absolute(store)
-    delegated = executor is not None
     try:
         # The folder closes first. That ends the running jobs early, which the pool waits for.
         with ExitStack() as pool, StoreFolder(store) as folder:
@@ -127,14 +133,10 @@ def convert(
             )
             if not dry_run:
                 run.check_failures(skip_errors)
-                if not delegated:
-                    wanted, fitting = choose_workers(workers, run.plan.jobs)
-                    if fitting < wanted:
-                        run.notes.append(f"Only {fitting} of {wanted} workers fit in memory.")
-                    executor = pool.enter_context(thread_pool(fitting))
-                run.convert(executor, skip_errors)
+                threads = thread_pool(workers, run.plan.jobs, run.notes)
+                run.convert(executor or pool.enter_context(threads), skip_errors)
     except OSError as error:
-        raise _cannot_write(store, error, delegated) from error
+        raise _cannot_write(store, error, executor is not None) from error
     summary = run.summary(started)
     skipped = [str(failure_error(summary.failures))] if summary.failures and not dry_run else []
     for message in summary.warnings + skipped:

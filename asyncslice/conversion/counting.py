@@ -1,6 +1,8 @@
 """Counting what each slice of a label map holds."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +11,13 @@ from asyncslice.errors import ConversionError
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import ChannelStatistics, counted_statistics, value_counts
 from asyncslice.store.counts import ClassCounts
-from asyncslice.store.encoding import MAX_CLASSES, MAX_COUNTS, MAX_NONZERO_COUNTS
+from asyncslice.store.encoding import (
+    MAX_CLASSES,
+    MAX_COUNTS,
+    MAX_NONZERO_COUNTS,
+    decode_counts,
+    encode_counts,
+)
 from asyncslice.store.records import LabelRecord
 from asyncslice.store.writer import iter_slices
 
@@ -19,11 +27,11 @@ def describe_labels(
 ) -> LabelRecord:
     """Count (c, z, y, x) voxels by value, and by channel where they may be one-hot."""
     stacks = {plane: geometry.stack(voxels, plane) for plane in planes}
-    record = LabelRecord({plane: _count_values(stack, file) for plane, stack in stacks.items()})
+    record = _record({plane: _count_values(stack, file) for plane, stack in stacks.items()})
     if not may_be_one_hot(record, len(voxels)):
         return record
-    channels = {plane: _count_channels(stack).packed() for plane, stack in stacks.items()}
-    return LabelRecord(record.values, channels, background_channel(voxels))
+    channels = _record({plane: _count_channels(stack) for plane, stack in stacks.items()})
+    return replace(record, channels=channels, background=background_channel(voxels))
 
 
 def describe_unlabelled(voxels: Array, geometry: Geometry, planes: Sequence[str]) -> LabelRecord:
@@ -32,22 +40,27 @@ def describe_unlabelled(voxels: Array, geometry: Geometry, planes: Sequence[str]
     for plane in planes:
         depth = geometry.stack_shape(plane)[0]
         values, sizes = np.full(depth, voxels.flat[0]), np.full(depth, voxels.size // depth)
-        counts[plane] = ClassCounts.from_entries(np.arange(depth), values, sizes, depth).packed()
-    return LabelRecord(counts)
+        counts[plane] = ClassCounts.from_entries(np.arange(depth), values, sizes, depth)
+    return _record(counts)
 
 
-def label_statistics(record: LabelRecord, size: int) -> ChannelStatistics:
-    """The statistics of a map of one channel and `size` voxels, without another pass over them."""
-    counts = next(iter(record.values.values()))
+def label_statistics(record: LabelRecord, geometry: Geometry) -> ChannelStatistics:
+    """The statistics of a map of one channel, without another pass over its voxels."""
+    counts = decode_counts(record, geometry, next(iter(record.counts)))
     totals = counts.totals()
     values, places = np.unique([*counts.present, 0], return_inverse=True)
-    totals = np.bincount(places, np.append(totals, size - totals.sum()))
+    totals = np.bincount(places, np.append(totals, math.prod(geometry.shape) - totals.sum()))
     return counted_statistics(values[totals > 0], totals[totals > 0])
 
 
 def may_be_one_hot(record: LabelRecord, channels: int) -> bool:
     """Whether a label map is several binary masks."""
     return channels > 1 and len(record.present) <= 1
+
+
+def _record(planes: dict[str, ClassCounts]) -> LabelRecord:
+    present = next(iter(planes.values())).present
+    return LabelRecord(present, {plane: encode_counts(counts) for plane, counts in planes.items()})
 
 
 def _count_values(stack: Array, file: str) -> ClassCounts:
@@ -65,7 +78,7 @@ def _count_values(stack: Array, file: str) -> ClassCounts:
             raise _too_many(file, f"{MAX_NONZERO_COUNTS:,} pairs of a slice and a value")
     slices = np.repeat(np.arange(depth), [len(values) for values, _ in found])
     values, sizes = map(np.concatenate, zip(*found, strict=True))
-    return ClassCounts.from_entries(slices, values, sizes, depth).packed()
+    return ClassCounts.from_entries(slices, values, sizes, depth)
 
 
 def _too_many(file: str, what: str) -> ConversionError:

@@ -4,12 +4,7 @@ Before store version 3 the highest class won an overlap, spellings were differen
 DICOM gave other voxels. Most patients come out the same either way, so each is checked, once.
 """
 
-from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,35 +12,26 @@ from asyncslice.alignment import load_field
 from asyncslice.alignment.classes import namesakes
 from asyncslice.checks import abridged, listing
 from asyncslice.conversion.counting import describe_labels
-from asyncslice.conversion.execution import choose_workers
-from asyncslice.conversion.planning import EarlierPatient, Job, Plan
-from asyncslice.conversion.progress import progress_bar
+from asyncslice.conversion.execution import progress_bar, thread_pool
+from asyncslice.conversion.fingerprint import has_earlier_rules
+from asyncslice.conversion.planning import Job, Plan
 from asyncslice.discovery import Cohort
 from asyncslice.errors import ConversionError
+from asyncslice.store.encoding import decode_counts, encode_counts
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.recovery import Existing
 
 _OVERWRITE = "Pass --overwrite to convert it anew."
 
 
-class _Difference(NamedTuple):
-    patient: str
-    field: str
-
-    def __str__(self) -> str:
-        return f"the {self.field!r} of {self.patient!r} is read differently now"
-
-
-def reconcile(
-    existing: Existing, plan: Plan, cohort: Cohort, store: Path, progress: bool
-) -> list[str]:
+def reconcile(existing: Existing, plan: Plan, cohort: Cohort, progress: bool) -> list[str]:
     """Amend a plan so that it mixes no rules, or refuse it. Return any warning.
 
     A whole store may have been trained on, so its patients stay as they are. In an unfinished one,
     those that differ are converted again.
     """
-    is_whole = existing.patients is not None
-    if is_whole and plan.reinterpreted:
+    store, published = existing.root, existing.catalog.patients if existing.catalog else []
+    if published and plan.reinterpreted:
         keep = ""
         if any(case.frame is not None for case in cohort.cases):
             keep = " If its label maps hold for every time frame, pass --label-frame all instead."
@@ -56,17 +42,21 @@ def reconcile(
     if not plan.earlier:
         return []
     problem = _split_class(cohort)
+    changed = {} if problem else _changed_fields(plan, bool(published), progress)
+    if published and changed:
+        patient, field = changed.popitem()
+        problem = f"the {field!r} of {patient!r} is read differently now"
     if not problem:
-        with closing(_differences(plan.earlier, progress)) as differences:
-            if is_whole:
-                problem = next(map(str, differences), None)
-            else:
-                _convert_again(plan, {found.patient for found in differences})
-    if not problem:
-        _mark_as_checked(plan)
+        plan.jobs = [job for job in plan.jobs if job.case.id not in changed]
+        plan.jobs += [plan.inspected[patient] for patient in changed]
+        plan.unchanged = [
+            _checked(record, plan.inspected[record.id])
+            for record in plan.unchanged
+            if record.id not in changed
+        ]
         return []
     message = f"{store} was converted by an earlier release, and {problem}."
-    if plan.jobs or {record.id for record in plan.unchanged}.difference(existing.patients or ()):
+    if plan.jobs or {record.id for record in plan.unchanged}.difference(published):
         raise ConversionError(f"{message} Adding to it would mix the two rules. {_OVERWRITE}")
     return [f"{message} {_OVERWRITE}"]
 
@@ -83,23 +73,25 @@ def _split_class(cohort: Cohort) -> str | None:
     return None
 
 
-def _differences(
-    patients: list[EarlierPatient], progress: bool
-) -> Generator[_Difference, None, None]:
-    """Yield each patient that is read differently now, with the first such field."""
-    pool = ThreadPoolExecutor(choose_workers(None, [patient.job for patient in patients]).fitting)
-    try:
-        with progress_bar("Checking older patients", len(patients), progress) as advance:
-            for patient, field in zip(patients, pool.map(_changed_field, patients), strict=True):
-                advance()
-                if field is not None:
-                    yield _Difference(patient.record.id, field)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _changed_fields(plan: Plan, first_only: bool, progress: bool) -> dict[str, str]:
+    """Return the patients that are read differently now, each with the first such field."""
+    changed = {}
+    jobs = [plan.inspected[record.id] for record in plan.earlier]
+    with (
+        thread_pool(None, jobs, []) as pool,
+        progress_bar("Checking older patients", len(jobs), progress) as advance,
+    ):
+        fields = (pool.map if pool else map)(_changed_field, jobs, plan.earlier)
+        for job, field in zip(jobs, fields, strict=True):
+            advance()
+            if field is not None:
+                changed[job.case.id] = field
+                if first_only:
+                    break
+    return changed
 
 
-def _changed_field(patient: EarlierPatient) -> str | None:
-    job, record = patient
+def _changed_field(job: Job, record: PatientRecord) -> str | None:
     grid, stored_grid = job.info.geometry, record.geometry
     has_moved = grid.shape != stored_grid.shape or not np.allclose(
         grid.affine, stored_grid.affine, atol=1e-3
@@ -118,35 +110,21 @@ def _changed_field(patient: EarlierPatient) -> str | None:
 
 def _merges_alike(job: Job, record: PatientRecord, name: str) -> bool:
     """Tell whether a patient's masks still give each slice the same counts of classes."""
-    plane, stored = next(iter(record.labels[name].values.items()))
-    voxels = load_field(job.case, name, job.options.reading()).voxels
-    file = job.case.fields[name].files[0]
-    counts = describe_labels(voxels, job.info.geometry, [plane], file).values[plane]
-    return (
-        np.array_equal(counts.slices, stored.slices)
-        and np.array_equal(counts.classes, stored.classes)
-        and np.array_equal(counts.voxels, stored.voxels)
+    grid, stored = job.info.geometry, record.labels[name]
+    plane, file = next(iter(stored.counts)), job.case.fields[name].files[0]
+    now = describe_labels(
+        load_field(job.case, name, job.options.reading()).voxels, grid, [plane], file
     )
+    counts = encode_counts(decode_counts(stored, grid, plane))
+    return (now.present, now.counts[plane]) == (stored.present, counts)
 
 
-def _convert_again(plan: Plan, patients: set[str]) -> None:
-    plan.unchanged = [record for record in plan.unchanged if record.id not in patients]
-    plan.jobs = [job for job in plan.jobs if job.case.id not in patients]
-    plan.jobs += [job for job, record in plan.earlier if record.id in patients]
-
-
-def _mark_as_checked(plan: Plan) -> None:
-    """Give the kept records today's fingerprints, and what today's headers add to them."""
-    jobs = {record.id: job for job, record in plan.earlier}
-    for position, record in enumerate(plan.unchanged):
-        if job := jobs.get(record.id):
-            units = {name: info.unit for name, info in job.info.fields.items()}
-            plan.unchanged[position] = replace(
-                record,
-                sources=job.sources,
-                fields={
-                    name: replace(field, unit=units.get(name))
-                    for name, field in record.fields.items()
-                },
-                instance_numbers=job.info.instance_numbers,
-            )
+def _checked(record: PatientRecord, job: Job) -> PatientRecord:
+    """Give a record of earlier rules today's fingerprint, and what today's headers add to it."""
+    if not has_earlier_rules(record.sources):
+        return record
+    units = {name: info.unit for name, info in job.info.fields.items()}
+    fields = {name: replace(field, unit=units.get(name)) for name, field in record.fields.items()}
+    return replace(
+        record, sources=job.sources, fields=fields, instance_numbers=job.info.instance_numbers
+    )

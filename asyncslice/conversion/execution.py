@@ -1,4 +1,4 @@
-"""Running the jobs: in the caller's thread, on a pool of threads, or on the caller's executor."""
+"""Running jobs in the caller's thread, on threads or on an executor, and showing their progress."""
 
 import itertools
 from bisect import bisect_right
@@ -13,14 +13,12 @@ from concurrent.futures import (
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from asyncslice.conversion.patient import Converted
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
 from asyncslice.memory import available_memory
 
-Outcome = tuple[Job, Converted | ConversionError]
 # Inflating, compressing and counting all release the GIL. Beyond this many threads the little
 # that does not, and the disk, leave nothing to gain.
 _MOST_THREADS = 16
@@ -29,15 +27,15 @@ _MOST_SUBMITTED = 2048
 _MEMORY_SHARE = 0.7
 
 
-class WorkerCount(NamedTuple):
-    """How many workers are wanted, and how many of them fit in memory with the largest jobs."""
+@contextmanager
+def thread_pool(
+    requested: int | None, jobs: list[Job], notes: list[str]
+) -> Iterator[Executor | None]:
+    """Provide threads for some jobs, or None where the caller's own is enough.
 
-    wanted: int
-    fitting: int
-
-
-def choose_workers(requested: int | None, jobs: list[Job]) -> WorkerCount:
-    """Count the workers for some jobs. By default, one for each core is wanted."""
+    By default there is one for each core. If the largest jobs leave memory for fewer, `notes`
+    says so.
+    """
     if requested is None:
         from loky import cpu_count  # It knows of affinity and cgroup quotas, but is slow to import.
 
@@ -47,14 +45,23 @@ def choose_workers(requested: int | None, jobs: list[Job]) -> WorkerCount:
         (max(field.peak_bytes for field in job.info.fields.values()) for job in jobs), reverse=True
     )
     budget = _MEMORY_SHARE * available_memory()
-    fitting = bisect_right(list(itertools.accumulate(peaks[:wanted])), budget)
-    return WorkerCount(wanted, max(1, fitting))
+    fitting = max(1, bisect_right(list(itertools.accumulate(peaks[:wanted])), budget))
+    if fitting < wanted:
+        notes.append(f"Only {fitting} of {wanted} workers fit in memory.")
+    if fitting == 1:
+        yield None
+        return
+    pool = ThreadPoolExecutor(fitting, thread_name_prefix="asyncslice-convert")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def run_jobs(
     work: Callable[[Job], Converted], jobs: list[Job], executor: Executor | None
-) -> Generator[Outcome, None, None]:
-    """Yield each job's outcome as it ends. Closing the generator cancels those yet to start."""
+) -> Generator[tuple[Job, Converted | str], None, None]:
+    """Yield each job as it ends, with its result or why it failed. Closing cancels the rest."""
     if executor is None:
         for job in jobs:
             yield job, _outcome(partial(work, job))
@@ -83,18 +90,28 @@ def run_jobs(
 
 
 @contextmanager
-def thread_pool(workers: int) -> Iterator[Executor | None]:
-    """Provide threads to convert on, or None where the caller's own is enough."""
-    if workers <= 1:
-        yield None
+def progress_bar(description: str, total: int, visible: bool) -> Iterator[Callable[[], None]]:
+    """Show a bar of patients on standard error, and yield the function that advances it."""
+    if not (visible and total):
+        yield lambda: None
         return
-    with ThreadPoolExecutor(workers, thread_name_prefix="asyncslice-convert") as pool:
-        yield pool
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn(description),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("patients"),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda: bar.advance(task)
 
 
-def _outcome(result: Callable[[], Converted]) -> Converted | ConversionError:
+def _outcome(result: Callable[[], Converted]) -> Converted | str:
     try:
         return result()
     except ConversionError as error:
-        # A copy, since the traceback would keep the patient's volumes alive.
-        return ConversionError(str(error))
+        return str(error)  # Its traceback would keep the patient's volumes alive.

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from google_crc32c import value as crc32c
 from asyncslice.alignment import field_files
 from asyncslice.discovery import Case, FieldSource
 from asyncslice.formats.names import is_dicom
-from asyncslice.store.files import open_regular
+from asyncslice.store.records import PatientRecord
+from asyncslice.store.storage import open_regular
 
 # By field, a JSON description of a patient's files and of how they were read.
 Fingerprint = dict[str, Any]
@@ -38,14 +40,14 @@ def fingerprint(case: Case, root: str) -> Fingerprint:
     }
 
 
-def without_file_names(sources: Fingerprint) -> Fingerprint:
+def without_file_names(record: PatientRecord) -> PatientRecord:
     """Bring a fingerprint of store version 1 or 2, which lists the files, into today's form."""
-    return {
+    sources = {
         name: _summarise(field["files"]) | {key: field[key] for key in field if key != "files"}
+        for name, field in record.sources.items()
         if "files" in field
-        else field
-        for name, field in sources.items()
     }
+    return replace(record, sources=record.sources | sources)
 
 
 def same_files(stored: Fingerprint, now: Fingerprint) -> bool:

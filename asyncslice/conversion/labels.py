@@ -42,24 +42,20 @@ def find_one_hot(
     return found | settings.one_hot
 
 
-def label_conflict(
-    record: PatientRecord, settings: StoreSettings, source_ignores: Mapping[str, int]
-) -> str:
-    """Say why a patient's label maps would change their sense in this store, if they would."""
-    for name in settings.labels:
-        for label in _label_maps(name, [record]):
-            ignore = settings.ignore_values.get(name)
-            if name not in source_ignores and ignore in label.present:
-                return (
-                    f"Its {name!r} has the class {ignore}, which is the store's ignore value. Pass "
-                    "--overwrite to convert everything anew, with another ignore value."
-                )
-            if name in settings.one_hot and not label.channels:
-                return (
-                    f"Its {name!r} has several values, but the store's is one-hot, with a class "
-                    "per channel. Correct the file, or pass --overwrite to read classes by value."
-                )
-    return ""
+def check_label(
+    name: str, label: LabelRecord, settings: StoreSettings, source_ignores: Mapping[str, int]
+) -> None:
+    """Refuse a patient's label map that would change its sense in this store."""
+    if name not in source_ignores and (ignore := settings.ignore_values.get(name)) in label.present:
+        raise ConversionError(
+            f"Its {name!r} has the class {ignore}, which is the store's ignore value. Pass "
+            "--overwrite to convert everything anew, with another ignore value."
+        )
+    if name in settings.one_hot and not label.channels:
+        raise ConversionError(
+            f"Its {name!r} has several values, but the store's is one-hot, with a class per "
+            "channel. Correct the file, or pass --overwrite to read classes by value."
+        )
 
 
 def describe_settings(settings: StoreSettings, records: Sequence[PatientRecord]) -> list[str]:
@@ -79,4 +75,4 @@ def describe_settings(settings: StoreSettings, records: Sequence[PatientRecord])
 
 def _label_maps(name: str, records: Sequence[PatientRecord]) -> list[LabelRecord]:
     """Return a field's label maps, without those that stand in for a missing one."""
-    return [record.labels[name] for record in records if record.annotated.get(name) != ()]
+    return [record.labels[name] for record in records if record.has_map(name)]

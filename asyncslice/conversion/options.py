@@ -2,21 +2,21 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from asyncslice.alignment import ReadOptions
-from asyncslice.alignment.options import UNTURNED
-from asyncslice.discovery import FieldPatterns
-from asyncslice.discovery.discover import absolute, parse_labels
-from asyncslice.discovery.frames import LabelFrame, parse_frames, parse_label_frame
-from asyncslice.discovery.patterns import as_texts, parse_patterns
+from asyncslice.alignment import ReadOptions, number_classes
+from asyncslice.discovery import Cohort, discover
+from asyncslice.discovery.cases import Attributes
+from asyncslice.discovery.frames import LabelFrame
+from asyncslice.discovery.patterns import as_texts
 from asyncslice.errors import ConversionError, Lines, UsageError
+from asyncslice.store.catalog import StoreSettings
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.encoding import from_json
-from asyncslice.store.tiles import DEFAULT_CHUNKS, OLD_CHUNKS, parse_chunks
+from asyncslice.store.tiles import DEFAULT_CHUNKS, OLD_CHUNKS
 
 _PER_PATIENT = (
     *("planes", "orient", "compression", "chunks"),
@@ -49,57 +49,13 @@ class Options:
     suv: bool = False
     label_frame: LabelFrame = None
 
-    @classmethod
-    def parse(
-        cls,
-        *,
-        plane: str | Sequence[str],
-        orient: str,
-        compression: str,
-        field: FieldPatterns | None,
-        label: str | Sequence[str] | None,
-        nan: float | None,
-        trust_voxel_order: bool,
-        resample: bool,
-        allow_unlabelled: bool,
-        attributes: str | os.PathLike[str] | None,
-        frames: str | None,
-        series: FieldPatterns | None,
-        chunks: str | None,
-        suv: bool,
-        label_frame: LabelFrame,
-    ) -> Self:
-        """Check what a user passed."""
-        if attributes == "":
-            raise UsageError("attributes is empty. Give it the path of a table.")
-        options = cls(
-            planes=list(dict.fromkeys(name.lower() for name in as_texts(plane))),
-            orient=orient.lower() if orient.lower() in UNTURNED else orient.upper(),
-            compression=compression.lower(),
-            field=[str(pattern) for pattern in parse_patterns(field)],
-            label=parse_labels(label),
-            nan=None if nan is None else float(nan),
-            trust_voxel_order=bool(trust_voxel_order),
-            resample=bool(resample),
-            allow_unlabelled=bool(allow_unlabelled),
-            attributes=str(absolute(attributes)) if attributes else None,
-            frames=parse_frames(frames),
-            series=as_texts(series) or None,
-            chunks=DEFAULT_CHUNKS if chunks is None else parse_chunks(chunks),
-            suv=bool(suv),
-            label_frame=parse_label_frame(label_frame, frames),
-        )
-        if options.compression not in COMPRESSIONS:
+    def check(self) -> None:
+        """Refuse values that the converter does not have."""
+        if self.compression not in COMPRESSIONS:
             raise UsageError(
-                f"compression is one of {', '.join(COMPRESSIONS)}; got {compression!r}."
+                f"compression is one of {', '.join(COMPRESSIONS)}; got {self.compression!r}."
             )
-        options.reading()
-        return options
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        """Read the options that a store keeps."""
-        return from_json(cls, values)
+        self.reading()
 
     def to_json(self) -> dict[str, Any]:
         """Return the options as a store keeps them."""
@@ -108,14 +64,35 @@ class Options:
 
     def reading(self) -> ReadOptions:
         """Return the options that decide which voxels the files yield."""
-        return ReadOptions(
-            planes=tuple(self.planes),
-            orient=self.orient,
-            nan=self.nan,
-            trust_voxel_order=self.trust_voxel_order,
-            resample=self.resample,
-            suv=self.suv,
-        )
+        return from_json(ReadOptions, vars(self) | {"planes": tuple(self.planes)})
+
+    def find_cohort(
+        self,
+        source: str | os.PathLike[str],
+        known: StoreSettings | None,
+        attributes: Mapping[str, Attributes],
+    ) -> Cohort:
+        """Find the source's patients, keeping a store's roles, class values and `attributes`."""
+        try:
+            cohort = discover(
+                source,
+                field=self.field,
+                label=self.label,
+                allow_unlabelled=self.allow_unlabelled,
+                attributes=self.attributes,
+                frames=self.frames,
+                label_frame=self.label_frame,
+                series=self.series,
+                skip_errors=True,
+                known_roles={name: name in known.labels for name in known.fields} if known else {},
+                known_attributes=attributes,
+            )
+            return number_classes(cohort, known.class_names if known else {})
+        except OSError as error:
+            raise ConversionError(
+                f"Cannot read the source {source}: {error}. Check its permissions, and that its "
+                "disk is mounted."
+            ) from error
 
     def per_patient(self) -> dict[str, Any]:
         """Return the options that decide what a patient's folder holds, beside its source files."""
@@ -141,12 +118,9 @@ class Options:
     def arguments(self) -> list[str]:
         """Return the command-line arguments that give these options, without the planes."""
         arguments = []
-        if self.orient != "RAS":
-            arguments += ["--orient", self.orient]
-        if self.compression != "lz4":
-            arguments += ["--compression", self.compression]
-        if self.chunks != DEFAULT_CHUNKS:
-            arguments += ["--chunks", self.chunks]
+        for name, usual in ("orient", "RAS"), ("compression", "lz4"), ("chunks", DEFAULT_CHUNKS):
+            if getattr(self, name) != usual:
+                arguments += [f"--{name}", getattr(self, name)]
         arguments += _repeated("--field", self.field)
         if self.label is not None:
             arguments += _repeated("--label", self.label or ["none"])

@@ -11,6 +11,7 @@ from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.alignment import Volume, load_field, unlabelled_volume
 from asyncslice.conversion.counting import describe_labels, describe_unlabelled, label_statistics
+from asyncslice.conversion.labels import check_label
 from asyncslice.conversion.narrowing import narrowed
 from asyncslice.conversion.patient_warnings import recorded_warnings, without_paths
 from asyncslice.conversion.planning import Job
@@ -18,12 +19,11 @@ from asyncslice.errors import ConversionError
 from asyncslice.formats.nifti.header import parse_header
 from asyncslice.grid import Geometry
 from asyncslice.statistics import ChannelStatistics, channel_statistics, enclosing_box, nonzero_box
-from asyncslice.store.catalog import StoreSettings
+from asyncslice.store.catalog import GROUP_KEY, StoreSettings
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import Receipt, encode_receipt, meanings
 from asyncslice.store.records import FieldRecord, LabelRecord, PatientRecord, digest_of
-from asyncslice.store.store import GROUP_KEY
-from asyncslice.store.writer import Encoding, Image, write_image
+from asyncslice.store.writer import Image, write_image
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class StoreTarget:
     Attributes:
         staging: The folder to write into.
         channels: How many each field has.
+        source_ignores: The ignore values that the source itself declares, and so may hold.
     """
 
     staging: Path
     settings: StoreSettings
     channels: dict[str, int]
+    source_ignores: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def convert_patient(job: Job, target: StoreTarget) -> Converted:
                 labels[name] = describe_labels(
                     volume.voxels, geometry, settings.planes, source.files[0]
                 )
+                check_label(name, labels[name], settings, target.source_ignores)
             else:
                 boxes.append(nonzero_box(volume.voxels, volume.slope, volume.intercept))
             if source.classes:
@@ -92,7 +95,6 @@ def convert_patient(job: Job, target: StoreTarget) -> Converted:
         labels=labels,
         attributes=case.attributes,
         sources=job.sources,
-        labelled=any(name in case.fields for name in labels),
         annotated=annotated,
         instance_numbers=job.info.instance_numbers,
         nonzero_box=enclosing_box(boxes, geometry.shape[::-1]),
@@ -118,19 +120,19 @@ def _load(job: Job, name: str) -> Volume:
 def _write_field(
     job: Job, name: str, volume: Volume, label: LabelRecord | None, root: Path, key: str
 ) -> FieldRecord:
-    geometry = job.info.geometry
-    encoding = Encoding(job.options.compression, job.options.chunks)
+    geometry, options = job.info.geometry, job.options
     statistics: tuple[ChannelStatistics, ...]
     if label and len(volume.voxels) == 1:
-        statistics = (label_statistics(label, volume.voxels.size),)
+        statistics = (label_statistics(label, geometry),)
     else:
         statistics = channel_statistics(
             volume.voxels, volume.slope, volume.intercept, volume.padding
         )
-    image = Image(name, volume.voxels, geometry, _stored_header(geometry, volume, bool(label)))
+    header = _stored_header(geometry, volume, bool(label))
+    image = Image(name, volume.voxels, geometry, header, options.compression, options.chunks)
     shards = {
-        plane: write_image(root, f"{key}.{plane}" if number else key, image, plane, encoding)
-        for number, plane in enumerate(job.options.planes)
+        plane: write_image(root, f"{key}.{plane}" if number else key, image, plane)
+        for number, plane in enumerate(options.planes)
     }
     return FieldRecord(
         volume.voxels.dtype.name, volume.slope, volume.intercept, statistics, shards, volume.unit

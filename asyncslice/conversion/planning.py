@@ -1,9 +1,7 @@
 """Deciding which patients to convert, from headers and receipts alone."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from asyncslice.alignment import CaseInfo, inspect_case
 from asyncslice.alignment.mixed_units import check_units
@@ -13,16 +11,17 @@ from asyncslice.conversion.fingerprint import (
     fingerprint,
     has_earlier_rules,
     same_files,
+    without_file_names,
 )
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.patient_warnings import recorded_warnings
-from asyncslice.conversion.previous import PreviousPatients
 from asyncslice.discovery import Case, Cohort
 from asyncslice.errors import ConversionError
 from asyncslice.store.catalog import StoreSettings
 from asyncslice.store.naming import folder_names
-from asyncslice.store.receipt import has_all_files
+from asyncslice.store.receipt import read_receipt
 from asyncslice.store.records import PatientRecord
+from asyncslice.store.recovery import Existing
 
 
 @dataclass(frozen=True)
@@ -44,78 +43,66 @@ class Job:
     lost: tuple[str, ...] = ()
 
 
-class EarlierPatient(NamedTuple):
-    """The record that an earlier release made of unchanged files, and how to make it anew."""
-
-    job: Job
-    record: PatientRecord
-
-
 @dataclass
 class Plan:
     """What a run is to do. Each patient is in one of `jobs`, `unchanged` and `failures`.
 
     Attributes:
+        inspected: By id, how to convert each patient whose headers are sound, anew or not.
         channels: How many each field has.
         warnings: By patient, and by kind of doubt, a message.
         recognised: Whether the store holds any patient that came from these very files.
         reinterpreted: The patients among the jobs whose files are unchanged, but not their labels.
-        earlier: The patients that earlier rules may have read differently.
+        earlier: The records of unchanged files that earlier rules may have read differently.
     """
 
     jobs: list[Job] = field(default_factory=list)
     unchanged: list[PatientRecord] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    inspected: dict[str, Job] = field(default_factory=dict)
     channels: dict[str, int] = field(default_factory=dict)
     warnings: dict[str, dict[str, str]] = field(default_factory=dict)
     recognised: bool = False
     reinterpreted: list[str] = field(default_factory=list)
-    earlier: list[EarlierPatient] = field(default_factory=list)
+    earlier: list[PatientRecord] = field(default_factory=list)
 
 
-def make_plan(cohort: Cohort, options: Options, previous: PreviousPatients | None) -> Plan:
-    """Check every patient's headers, and keep those that are in the store as asked.
-
-    Args:
-        previous: The store's patients, or None if none of them is to be kept.
-    """
+def make_plan(cohort: Cohort, options: Options, existing: Existing | None) -> Plan:
+    """Check every patient's headers, and keep those that the `existing` store has as asked."""
     plan = Plan(failures=dict(cohort.failures))
-    infos = []
-    for job in _inspect_cases(cohort, options, plan.failures):
-        infos.append((job.case.id, job.info))
-        plan.warnings[job.case.id] = dict(job.info.warnings)
-        if previous is None:
-            plan.jobs.append(job)
-        else:
-            _plan_update(plan, job, cohort, previous)
-    if infos:
-        check_units(infos, options.suv)
-    for name in cohort.fields:
-        _require_equal_channels(plan, name)
-    return plan
-
-
-def _inspect_cases(cohort: Cohort, options: Options, failures: dict[str, str]) -> Iterator[Job]:
     folders = folder_names([*(case.id for case in cohort.cases), *cohort.failures])
     for case in cohort.cases:
         # Taken before any reading, so that a file that changes meanwhile is converted again.
         sources = fingerprint(case, cohort.root)
         try:
-            yield Job(
-                case, inspect_case(case, options.reading()), options, folders[case.id], sources
-            )
+            info = inspect_case(case, options.reading())
         except ConversionError as error:
-            failures[case.id] = str(error)
+            plan.failures[case.id] = str(error)
+            continue
+        job = plan.inspected[case.id] = Job(case, info, options, folders[case.id], sources)
+        plan.warnings[case.id] = dict(info.warnings)
+        if existing is None:
+            plan.jobs.append(job)
+        else:
+            _plan_update(plan, job, cohort, existing)
+    if plan.inspected:
+        check_units([(patient, job.info) for patient, job in plan.inspected.items()], options.suv)
+    for name in cohort.fields:
+        _require_equal_channels(plan, name)
+    return plan
 
 
-def _plan_update(plan: Plan, job: Job, cohort: Cohort, previous: PreviousPatients) -> None:
+def _plan_update(plan: Plan, job: Job, cohort: Cohort, existing: Existing) -> None:
     """Add a patient to the unchanged ones, or else to the jobs."""
     case, options = job.case, job.options
-    receipt = previous.receipt(case.id, job.folder)
-    record = receipt.record if receipt else previous.listed(case.id)
+    receipt = read_receipt(existing.root / job.folder)
+    if receipt and receipt.record.id != case.id:
+        receipt = None
+    record = receipt.record if receipt else existing.listed(case.id)
     if record is None:
         plan.jobs.append(job)
         return
+    record = without_file_names(record)
     lost = tuple(name for name in record.labels if name in record.sources.keys() - case.fields)
     is_earlier = has_earlier_rules(record.sources)
     # Earlier rules gave a label map to time frames that are unlabelled now.
@@ -134,12 +121,12 @@ def _plan_update(plan: Plan, job: Job, cohort: Cohort, previous: PreviousPatient
         plan.jobs.append(job)
     else:
         if is_earlier:
-            plan.earlier.append(EarlierPatient(job, record))
+            plan.earlier.append(record)
         if (
             receipt
             and options.keeps(receipt.options)
-            and _is_current(record, cohort, previous.settings)
-            and has_all_files(previous.root, record)
+            and _is_current(record, cohort, existing.settings)
+            and existing.has_all_files(record)
         ):
             plan.unchanged.append(replace(record, attributes=case.attributes))
             plan.warnings[case.id] |= recorded_warnings(record, case, options.nan)
@@ -152,7 +139,7 @@ def _is_current(record: PatientRecord, cohort: Cohort, known: StoreSettings) -> 
     if record.fields.keys() != {*cohort.fields}:
         return False
     for name, label in record.labels.items():
-        if record.annotated.get(name) == ():
+        if not record.has_map(name):
             if label.present != (known.ignore_values.get(name),):
                 return False
         elif may_be_one_hot(label, len(record.fields[name].statistics)) and not label.channels:

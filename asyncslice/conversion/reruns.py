@@ -8,70 +8,65 @@ from asyncslice.conversion.planning import Plan
 from asyncslice.discovery import Cohort
 from asyncslice.errors import ConversionError
 from asyncslice.store.catalog import StoreSettings
+from asyncslice.store.encoding import from_json
 from asyncslice.store.recovery import Existing
 
 
-def continued_options(
-    existing: Existing, options: Options, keep_chunks: bool, store: Path
-) -> Options:
+def continued_options(existing: Existing, options: Options, keep_chunks: bool) -> Options:
     """Return the options for a rerun. Refuse those that would change the store's patients."""
     conversion = existing.settings.conversion
     # Receipts alone do not tell how the files were paired, so that is taken to be as it is now.
     unknown = {} if "source" in conversion else options.pairing()
-    stored = Options.from_json(unknown | conversion.get("options", {}))
+    stored = from_json(Options, unknown | conversion.get("options", {}))
     if options.label in (None, sorted(existing.settings.labels)):
         stored = replace(stored, label=options.label)  # Either way, the fields keep their roles.
     if keep_chunks:
         options = replace(options, chunks=stored.chunks)
     if options.attributes is None and stored.attributes and Path(stored.attributes).is_file():
         options = replace(options, attributes=stored.attributes)
-    options.check_continues(stored, store)
+    options.check_continues(stored, existing.root)
     return options
 
 
-def check_source(existing: Existing, plan: Plan, source: Path, store: Path) -> None:
+def check_source(existing: Existing, plan: Plan, source: Path) -> None:
     """Refuse another dataset in place of the store's, while letting a source move."""
     stored = existing.settings.conversion.get("source", "other scans")
     if stored != str(source) and not plan.recognised:
         raise ConversionError(
-            f"{store} was converted from {stored}, and has none of the files of {source}. Pass "
-            "--overwrite to replace it, or choose another STORE."
+            f"{existing.root} was converted from {stored}, and has none of the files of {source}. "
+            "Pass --overwrite to replace it, or choose another STORE."
         )
 
 
 def with_known_classes(cohort: Cohort, known: StoreSettings) -> Cohort:
     """Add the store's class names, since one may stand only in a file that has just failed."""
-    names = {
-        field: dict(
-            sorted((old | cohort.class_names.get(field, {})).items(), key=lambda pair: int(pair[0]))
-        )
-        for field, old in known.class_names.items()
-    }
-    return replace(cohort, class_names=cohort.class_names | names)
+    names = dict(cohort.class_names)
+    for field, old in known.class_names.items():
+        both = old | names.get(field, {})
+        names[field] = {value: both[value] for value in sorted(both, key=int)}
+    return replace(cohort, class_names=names)
 
 
-def check_meanings(existing: Existing, plan: Plan, cohort: Cohort, store: Path) -> None:
+def check_meanings(existing: Existing, plan: Plan, cohort: Cohort) -> None:
     """Refuse a source that has lost a field, a channel or a class, or gives one another sense."""
     known = existing.settings
     for name in known.fields:
-        if name not in cohort.fields:
-            change = f"has the field {name!r}, but the source does not"
-        elif (name in known.labels) != (name in cohort.labels):
-            roles = (
-                ("an image", "a label map")
-                if name in cohort.labels
-                else ("a label map", "an image")
-            )
-            change = f"has {name!r} as {roles[0]}, but this run makes it {roles[1]}"
-        else:
-            change = _channel_change(existing, plan, cohort, name) or _class_change(
-                known, cohort, name
-            )
-        if change:
+        if change := (
+            _field_change(known, cohort, name)
+            or _channel_change(existing, plan, cohort, name)
+            or _class_change(known, cohort, name)
+        ):
             raise ConversionError(
-                f"{store} {change}. A model trained on the store would misread it. Restore the "
-                "source, or pass --overwrite to convert it anew as it is."
+                f"{existing.root} {change}. A model trained on the store would misread it. Restore "
+                "the source, or pass --overwrite to convert it anew as it is."
             )
+
+
+def _field_change(known: StoreSettings, cohort: Cohort, name: str) -> str:
+    if name not in cohort.fields:
+        return f"has the field {name!r}, but the source does not"
+    before, now = ("a label map" if name in side.labels else "an image" for side in (known, cohort))
+    return "" if before == now else f"has {name!r} as {before}, but this run makes it {now}"
 
 
 def _channel_change(existing: Existing, plan: Plan, cohort: Cohort, name: str) -> str:

@@ -1,6 +1,7 @@
 """One run of the converter, from a source to a whole store."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import replace
@@ -12,21 +13,17 @@ from asyncslice.alignment import group_warnings
 from asyncslice.checks import abridged
 from asyncslice.conversion import labels, reruns
 from asyncslice.conversion.capacity import check_capacity
-from asyncslice.conversion.cohort import find_cohort
 from asyncslice.conversion.earlier_rules import reconcile
-from asyncslice.conversion.execution import run_jobs
-from asyncslice.conversion.fingerprint import source_bytes
+from asyncslice.conversion.execution import progress_bar, run_jobs
+from asyncslice.conversion.fingerprint import source_bytes, without_file_names
 from asyncslice.conversion.options import Options
-from asyncslice.conversion.patient import Converted, StoreTarget, convert_patient
+from asyncslice.conversion.patient import StoreTarget, convert_patient
 from asyncslice.conversion.planning import Job, make_plan
-from asyncslice.conversion.previous import PreviousPatients, cleaned, read_receipts
-from asyncslice.conversion.progress import progress_bar
 from asyncslice.conversion.summary import ConversionSummary
 from asyncslice.discovery.cases import failure_error
-from asyncslice.errors import ConversionError
-from asyncslice.store.catalog import StoreSettings
+from asyncslice.store.catalog import StoreSettings, catalog_lines
 from asyncslice.store.folder import StoreFolder
-from asyncslice.store.receipt import meanings
+from asyncslice.store.receipt import meanings, read_receipts
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.recovery import Existing, read_existing
 
@@ -55,13 +52,12 @@ class ConversionRun:
         self._was_store = folder.is_store()
         existing = read_existing(folder.root) if self._was_store and not overwrite else None
         known = existing.settings if existing else None
-        previous = PreviousPatients(folder.root, existing) if existing else None
         if existing:
-            options = reruns.continued_options(existing, options, keep_chunks, folder.root)
+            options = reruns.continued_options(existing, options, keep_chunks)
         self._options = options
-        self._known_attributes = previous.attributes() if previous else {}
-        self._cohort = find_cohort(source, options, known, self._known_attributes)
-        self.plan = make_plan(self._cohort, options, previous)
+        self._known_attributes = existing.attributes() if existing else {}
+        self._cohort = options.find_cohort(source, known, self._known_attributes)
+        self.plan = make_plan(self._cohort, options, existing)
         self.notes = list(self._cohort.notes)
         self._warnings = list(self._cohort.warnings)
         if existing:
@@ -70,7 +66,7 @@ class ConversionRun:
         self._settings = self._first_settings(known)
         check_capacity(self.plan, self._settings, self._channels)
         # Only a store that was whole can have been trained on.
-        self._published = known if existing and existing.patients else None
+        self._published = known if existing and existing.catalog else None
         self._converted: list[PatientRecord] = []
         self._marked: dict[str, Any] | None = None
 
@@ -92,23 +88,14 @@ class ConversionRun:
         elif not self._overwrite:
             self._update_receipts()
         with progress_bar("Converting", len(self.plan.jobs), self._progress) as advance:
-
-            def convert_all(jobs: list[Job]) -> None:
-                target = StoreTarget(folder.staging, self._settings, self._channels)
-                work = partial(convert_patient, target=target)
-                with closing(run_jobs(work, jobs, executor)) as outcomes:
-                    for job, outcome in outcomes:
-                        if not self._install(job, outcome):
-                            self.check_failures(skip_errors)
-                        advance()
-
             # Missing label maps are filled with a value that the others must be seen not to use.
-            fields = {*self._cohort.fields}
-            unlabelled = [job for job in self.plan.jobs if job.case.fields.keys() < fields]
-            convert_all([job for job in self.plan.jobs if job.case.fields.keys() == fields])
+            fields, jobs = {*self._cohort.fields}, self.plan.jobs
+            labelled = [job for job in jobs if job.case.fields.keys() == fields]
+            unlabelled = [job for job in jobs if job.case.fields.keys() < fields]
+            self._convert_all(labelled, executor, skip_errors, advance)
             if unlabelled or self._options.allow_unlabelled:
                 self._choose_ignore_values(unlabelled)
-            convert_all(unlabelled)
+            self._convert_all(unlabelled, executor, skip_errors, advance)
         self._publish()
 
     def summary(self, started: float) -> ConversionSummary:
@@ -142,15 +129,14 @@ class ConversionRun:
 
     def _check_rerun(self, existing: Existing) -> None:
         """Refuse what would change the meaning of the store, and warn of the patients it loses."""
-        plan, root = self.plan, self._folder.root
-        reruns.check_source(existing, plan, self._source, root)
+        plan = self.plan
+        reruns.check_source(existing, plan, self._source)
         if plan.failures:
             self._cohort = reruns.with_known_classes(self._cohort, existing.settings)
-        reruns.check_meanings(existing, plan, self._cohort, root)
-        self._warnings += reconcile(existing, plan, self._cohort, root, self._progress)
+        reruns.check_meanings(existing, plan, self._cohort)
+        self._warnings += reconcile(existing, plan, self._cohort, self._progress)
         present = {case.id for case in self._cohort.cases} | plan.failures.keys()
-        before = existing.patients or self._folder.patients()
-        if gone := [patient for patient in before if patient not in present]:
+        if gone := sorted(self._known_attributes.keys() - present):
             self._warnings.append(
                 f"Gone from the source, and so dropped from the store: {abridged(gone, 8)}."
             )
@@ -164,7 +150,7 @@ class ConversionRun:
         for receipt in read_receipts(self._folder.root):
             old = receipt.record
             record = unchanged.get(old.folder) or replace(
-                cleaned(old), attributes=attributes.get(old.id, old.attributes)
+                without_file_names(old), attributes=attributes.get(old.id, old.attributes)
             )
             if (record.sources, record.attributes) != (old.sources, old.attributes):
                 self._folder.update_receipt(replace(receipt, record=record))
@@ -203,23 +189,29 @@ class ConversionRun:
         }
         self._settings = replace(settings, ignore_values=settings.ignore_values | chosen)
 
-    def _install(self, job: Job, outcome: Converted | ConversionError) -> bool:
-        """Move a patient into the store, or note why it has failed."""
-        if isinstance(outcome, ConversionError):
-            self.plan.failures[job.case.id] = str(outcome)
-            return False
-        if conflict := labels.label_conflict(
-            outcome.record, self._settings, self._cohort.ignore_values
-        ):
-            self.plan.failures[job.case.id] = conflict
-            return False
-        # Only now, so that a run that achieves nothing leaves a whole store whole.
-        self._folder.withdraw_catalog()
-        self._mark()
-        self._folder.install(outcome.staged)
-        self._converted.append(outcome.record)
-        self.plan.warnings[job.case.id] |= outcome.warnings
-        return True
+    def _convert_all(
+        self,
+        jobs: list[Job],
+        executor: Executor | None,
+        skip_errors: bool,
+        advance: Callable[[], None],
+    ) -> None:
+        """Convert patients, and move each into the store or note why it has failed."""
+        folder, ignores = self._folder, self._cohort.ignore_values
+        target = StoreTarget(folder.staging, self._settings, self._channels, ignores)
+        with closing(run_jobs(partial(convert_patient, target=target), jobs, executor)) as outcomes:
+            for job, outcome in outcomes:
+                if isinstance(outcome, str):
+                    self.plan.failures[job.case.id] = outcome
+                    self.check_failures(skip_errors)
+                else:
+                    # Only now, so that a run that achieves nothing leaves a whole store whole.
+                    folder.withdraw_catalog()
+                    self._mark()
+                    folder.install(outcome.staged)
+                    self._converted.append(outcome.record)
+                    self.plan.warnings[job.case.id] |= outcome.warnings
+                advance()
 
     def _publish(self) -> None:
         records = self._records()
@@ -230,7 +222,7 @@ class ConversionRun:
             self._warnings += reruns.reinterpretations(
                 self._published, self._settings, self._cohort
             )
-        catalog = self._folder.stage_catalog(self._settings, records)
+        catalog = self._folder.stage(catalog_lines(self._settings, records))
         unlisted = self._folder.patient_folders(excluding={record.folder for record in records})
         if self._overwrite:
             for name in unlisted:

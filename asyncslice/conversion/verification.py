@@ -8,17 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from asyncslice.alignment import ReadOptions, inspect_case, load_field
-from asyncslice.conversion.cohort import find_cohort
+from asyncslice.conversion.execution import progress_bar
 from asyncslice.conversion.fingerprint import has_earlier_rules
 from asyncslice.conversion.options import Options
-from asyncslice.conversion.progress import progress_bar
 from asyncslice.discovery import Case
 from asyncslice.errors import ConversionError, Lines, StoreError
 from asyncslice.grid import Array
+from asyncslice.store.catalog import GROUP_KEY
+from asyncslice.store.encoding import from_json
 from asyncslice.store.receipt import decode_receipt
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.shard import ShardReader
-from asyncslice.store.store import GROUP_KEY, Store
+from asyncslice.store.store import Store
 from asyncslice.store.writer import image_files
 
 _LOCAL_THREADS, _REMOTE_THREADS = 4, 32
@@ -67,12 +68,12 @@ def verify(
     cases: dict[str, Case] = {}
     reading, total = ReadOptions(), Verification()
     if source is not None:
-        options = Options.from_json(catalog.settings.conversion["options"])
+        options = from_json(Options, catalog.settings.conversion["options"])
         # The table of attributes need not be where it was, and has no bearing on voxels.
         options = replace(options, attributes=None)
-        if options.frames and has_earlier_rules(catalog.record(0, labels=False).sources):
+        if options.frames and has_earlier_rules(catalog.record(0).sources):
             options = replace(options, label_frame="all")  # As those rules had it.
-        cohort = find_cohort(source, options, catalog.settings)
+        cohort = options.find_cohort(source, catalog.settings, {})
         cases, reading = {case.id: case for case in cohort.cases}, options.reading()
         stored = set(catalog.patients)
         for patient in sorted(stored - cases.keys()):
@@ -115,13 +116,14 @@ def _verify_patient(
     result = _check_files(store, record.id, keys, receipt)
     for name, entry in record.fields.items():
         voxels = None
-        missing = case is not None and name not in case.fields and record.annotated.get(name) == ()
-        if case is not None and not missing:
+        if case is not None and (name in case.fields or record.has_map(name)):
             try:
                 voxels = _source_voxels(record, case, name, reading)
             except ConversionError as error:
                 result.differences.append(Lines.headed(record.id, str(error)))
         for plane, shard in entry.shards.items():
+            if name in record.labels:
+                store.catalog.class_counts(record, name, plane)  # It refuses malformed ones.
             reader = store.reader(record, name, plane)
             try:
                 unequal = _read_shard(reader, record, name, plane, voxels, requests)

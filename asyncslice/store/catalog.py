@@ -39,6 +39,7 @@ from asyncslice.store.tiles import tile_count
 
 FORMAT_VERSION = 3
 CATALOG_KEY = "catalog.jsonl"
+GROUP_KEY = "zarr.json"
 MAX_CATALOG_BYTES = 4 << 30
 MAX_LINE_BYTES = 64 << 20
 # In one plane. A dataset lists every slice, so a short catalog could otherwise ask for any memory.
@@ -130,10 +131,11 @@ class Catalog:
         return map(self.record, range(len(self)))
 
     def record(self, patient: int, *, labels: bool = True) -> PatientRecord:
-        """Parse one patient. `labels=False` leaves out the class counts."""
-        with self._line(patient) as value:
-            record = decode_record(value, labels=labels)
-            self._check_record(patient, record, labels)
+        """Parse one patient."""
+        line = self._text[self._ends[patient] + 1 : self._ends[patient + 1]].tobytes()
+        with self._parsing(self.patients[patient]):
+            record = decode_record(json.loads(line))
+            self._check_record(patient, record)
         return record
 
     def number(self, record: PatientRecord) -> int:
@@ -142,25 +144,22 @@ class Catalog:
 
     def class_counts(self, record: PatientRecord, field: str, plane: str) -> ClassCounts:
         """The classes in each slice, in stored order. The ignore value is no class."""
-        counts = self.source_class_counts(self.number(record), field, plane)
-        return counts.flipped() if record.geometry.is_flipped(plane) else counts
+        settings, grid = self.settings, record.geometry
+        with self._parsing(record.id):
+            label, channels = record.labels[field], len(record.fields[field].statistics)
+            if field in settings.one_hot and label.channels:
+                counts = decode_counts(label.channels, grid, plane)
+                classes = np.array(channel_classes(channels, settings.one_hot[field]))
+                return counts.relabelled(classes[counts.classes - 1])
+            counts = decode_counts(label, grid, plane)
+        if field not in settings.ignore_values:
+            return counts
+        _, height, width = grid.stack_shape(plane)
+        return counts.ignoring(settings.ignore_values[field], channels * height * width)
 
     def source_class_counts(self, patient: int, field: str, plane: str) -> ClassCounts:
-        """The same in the source file's order. It decodes no other field's or plane's counts."""
-        settings, (depth, height, width) = self.settings, self.shapes[plane][patient].tolist()
-        with self._line(patient) as value:
-            record = decode_record(value, labels=False)
-            self._check_record(patient, record, labels=False)
-            label, channels = value["labels"][field], len(record.fields[field].statistics)
-            if field in settings.one_hot and record.annotated.get(field) != ():
-                counts = decode_counts(label["channels"], plane, depth)
-                classes = np.array(channel_classes(channels, settings.one_hot[field]))
-                counts = counts.relabelled(classes[counts.classes - 1])
-            else:
-                counts = decode_counts(label, plane, depth)
-                if field in settings.ignore_values:
-                    size = channels * height * width
-                    counts = counts.ignoring(settings.ignore_values[field], size)
+        """The same in the source file's order."""
+        counts = self.class_counts(record := self.record(patient), field, plane)
         return counts.flipped() if record.geometry.is_flipped(plane) else counts
 
     def label_values(self, field: str) -> frozenset[int]:
@@ -173,21 +172,18 @@ class Catalog:
         """How many patients had masks for each set of classes. None stands for a whole map."""
         if field not in self._mask_sets:  # Likewise, but most such stores have only whole maps.
             if any(re.search(mark, self._text.data) for mark in _MARKS_OF_MASKS):
-                records = (self.record(patient, labels=False) for patient in range(len(self)))
-                self._mask_sets[field] = _mask_sets(records, field)
+                self._mask_sets[field] = _mask_sets(self, field)
             else:
                 self._mask_sets[field] = Counter({None: len(self)})
         return self._mask_sets[field].copy()
 
     @contextmanager
-    def _line(self, patient: int) -> Iterator[dict[str, Any]]:
-        """A patient's parsed line. What is malformed in it becomes a StoreError."""
+    def _parsing(self, patient: str) -> Iterator[None]:
+        """Turn what is malformed in a patient's line into a StoreError."""
         try:
-            yield json.loads(
-                self._text[self._ends[patient] + 1 : self._ends[patient + 1]].tobytes()
-            )
+            yield
         except MALFORMED as error:
-            problem = f"the line of patient {self.patients[patient]!r} is malformed ({error!r})"
+            problem = f"the line of patient {patient!r} is malformed ({error!r})"
             raise _damaged(self._location, problem) from error
 
     # The checksum catches accidents. These catch a catalog that another program has written.
@@ -210,9 +206,10 @@ class Catalog:
             _require(shapes.min() > 0 and shapes.max() <= MAX_SIDE, "shapes")
             _require(shapes[:, 0].sum() <= MAX_SLICES, "number of slices")
 
-    def _check_record(self, patient: int, record: PatientRecord, labels: bool) -> None:
+    def _check_record(self, patient: int, record: PatientRecord) -> None:
         _require(record.id == self.patients[patient], "id")
         _require(record.fields.keys() == {*self.settings.fields}, "fields")
+        _require(record.labels.keys() == {*self.settings.labels}, "labels")
         _require(isinstance(record.attributes, dict), "attributes")
         if record.nonzero_box:
             sides = zip(record.nonzero_box, record.geometry.shape[::-1], strict=True)
@@ -223,11 +220,8 @@ class Catalog:
             _require([*map(index, shape)] == shapes[patient].tolist(), "shape")
             for entry in record.fields.values():
                 _check_shard(entry.shards[plane], *shape)
-            for name in self.settings.labels if labels else ():
-                label = record.labels[name]
-                one_hot = name in self.settings.one_hot and record.annotated.get(name) != ()
-                _require(plane in label.values, "class counts")
-                _require(plane in label.channels or not one_hot, "channel counts")
+        for name in filter(record.has_map, self.settings.one_hot):
+            _require(record.labels[name].channels is not None, "channel counts")
         for entry in record.fields.values():
             _require(entry.dtype in _DTYPES and bool(entry.statistics), "type")
             _require(math.isfinite(entry.slope) and math.isfinite(entry.intercept), "scaling")

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncslice.errors import StoreError
 from asyncslice.grid import Array
-from asyncslice.store.packing import MALFORMED, pack_numbers, unpack_numbers
+from asyncslice.store.packing import MALFORMED, unpack_numbers
 
 
 class Runs(NamedTuple):
@@ -110,7 +110,7 @@ class ClassCounts:
         """The voxels of each class that is `present`, over all slices."""
         classes, _, lengths = self.runs
         firsts = (np.cumsum(lengths) - lengths)[np.unique(classes, return_index=True)[1]]
-        return np.add.reduceat(self._unpacked(), firsts)
+        return np.add.reduceat(self.unpacked(), firsts)
 
     def of(self, index: int) -> tuple[Array, Array]:
         """One slice's classes, ascending, and the voxels of each."""
@@ -138,18 +138,14 @@ class ClassCounts:
         if value not in self.present:
             return self
         kept = self.runs.classes != value
-        kept_entries, voxels = np.repeat(kept, self.runs.lengths), self._unpacked()
+        kept_entries, voxels = np.repeat(kept, self.runs.lengths), self.unpacked()
         ignored = self.ignored.copy()
         ignored[self._run_slices()[~kept_entries & (voxels == slice_size)]] = True
         runs = Runs(*(column[kept] for column in self.runs))
         return replace(self, runs=runs, run_voxels=voxels[kept_entries], ignored=ignored)
 
-    def packed(self) -> Self:
-        """The same counts in the least memory."""
-        voxels = self.run_voxels
-        return replace(self, run_voxels=voxels if isinstance(voxels, str) else pack_numbers(voxels))
-
-    def _unpacked(self) -> Array:
+    def unpacked(self) -> Array:
+        """The `run_voxels` as numbers."""
         if not isinstance(self.run_voxels, str):
             return self.run_voxels
         try:
@@ -170,7 +166,7 @@ class ClassCounts:
         # NumPy sorts types of up to 16 bits by radix.
         order = np.argsort(slices.astype(np.min_scalar_type(self.depth)), kind="stable")
         classes = np.repeat(self.runs.classes, self.runs.lengths)
-        return _Entries(slices[order].astype(np.int32), classes[order], self._unpacked()[order])
+        return _Entries(slices[order].astype(np.int32), classes[order], self.unpacked()[order])
 
     @cached_property
     def _starts(self) -> Array:

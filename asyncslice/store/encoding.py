@@ -40,7 +40,7 @@ def encode_record(record: PatientRecord) -> bytes:
         "geometry": geometry,
         "fields": {name: _encode_field(entry) for name, entry in record.fields.items()},
         "labels": {
-            name: _encode_label(entry, record.annotated.get(name))
+            name: _encode_label(entry, record.geometry, record.annotated.get(name))
             for name, entry in record.labels.items()
         },
         "attributes": record.attributes,
@@ -51,8 +51,8 @@ def encode_record(record: PatientRecord) -> bytes:
     return json_line(value)
 
 
-def decode_record(value: dict[str, Any], *, labels: bool = True) -> PatientRecord:
-    """A patient from its parsed line. `labels=False` leaves out the class counts."""
+def decode_record(value: dict[str, Any]) -> PatientRecord:
+    """A patient from its parsed line."""
     grid, is_older = value["geometry"], "digest" not in value  # Than version 3.
     geometry = Geometry(
         shape=tuple(grid["shape"]),
@@ -69,16 +69,14 @@ def decode_record(value: dict[str, Any], *, labels: bool = True) -> PatientRecor
             classes = value["sources"].get(name, {}).get("classes") or None
         if classes is not None:
             annotated[name] = tuple(map(index, classes))
-    counted = value["labels"] if labels else {}
     stored = {name: _decode_field(entry) for name, entry in value["fields"].items()}
     return PatientRecord(
         id=value["id"],
         geometry=in_millimetres(geometry) if is_older else geometry,
         fields=stored,
-        labels={name: _decode_label(entry, geometry) for name, entry in counted.items()},
+        labels={name: _decode_label(entry) for name, entry in value["labels"].items()},
         attributes=value["attributes"],
         sources=value["sources"],
-        labelled=any(annotated.get(name) != () for name in value["labels"]),
         annotated=annotated,
         warnings=value.get("warnings", {}),
         instance_numbers=tuple(value.get("instance_numbers", ())) or None,
@@ -132,14 +130,10 @@ def _decode_field(entry: dict[str, Any]) -> FieldRecord:
 
 
 def _encode_shard(shard: Shard) -> dict[str, Any]:
-    value: dict[str, Any] = {"key": shard.key, "size": shard.size}
     if shard.checksums is None:
-        return value | {
-            "tile": shard.tile,
-            "axis": shard.axis,
-            "index_checksum": shard.index_checksum,
-        }
-    return value | {"checksums": base64.b64encode(shard.fingerprint).decode()}
+        return {name: value for name, value in asdict(shard).items() if name != "checksums"}
+    checksums = base64.b64encode(shard.fingerprint).decode()
+    return {"key": shard.key, "size": shard.size, "checksums": checksums}
 
 
 def _decode_shard(shard: dict[str, Any]) -> Shard:
@@ -159,53 +153,52 @@ def _decode_statistics(channel: dict[str, Any]) -> ChannelStatistics:
     return from_json(ChannelStatistics, channel)
 
 
-def _encode_label(entry: LabelRecord, annotated: tuple[int, ...] | None) -> dict[str, Any]:
-    value = _encode_counts(entry.values)
-    if entry.channels:
-        value["channels"] = {**_encode_counts(entry.channels), "background": entry.background}
+def _encode_label(
+    label: LabelRecord, geometry: Geometry, annotated: tuple[int, ...] | None = None
+) -> dict[str, Any]:
+    counts = {
+        plane: encode_counts(decode_counts(label, geometry, plane))
+        if isinstance(packed, str)  # As before version 3.
+        else packed
+        for plane, packed in label.counts.items()
+    }
+    value: dict[str, Any] = {"classes": label.present, "counts": counts}
+    if label.channels:
+        value["channels"] = {
+            **_encode_label(label.channels, geometry),
+            "background": label.background,
+        }
     if annotated is not None:
         value["annotated"] = annotated
     return value
 
 
-def _decode_label(entry: dict[str, Any], geometry: Geometry) -> LabelRecord:
-    values = _decode_planes(entry, geometry)
-    if "channels" not in entry:
-        return LabelRecord(values)
-    channels = entry["channels"]
-    return LabelRecord(values, _decode_planes(channels, geometry), channels["background"])
+def _decode_label(entry: dict[str, Any]) -> LabelRecord:
+    present, counts = tuple(map(index, entry["classes"])), entry["counts"]
+    if channels := entry.get("channels"):
+        return LabelRecord(present, counts, _decode_label(channels), channels["background"])
+    return LabelRecord(present, counts)
 
 
-def _encode_counts(planes: dict[str, ClassCounts]) -> dict[str, Any]:
-    present = next(iter(planes.values())).present
-    return {
-        "classes": present,
-        "counts": {plane: _encode_runs(counts.packed()) for plane, counts in planes.items()},
-    }
-
-
-def _encode_runs(counts: ClassCounts) -> dict[str, Any]:
+def encode_counts(counts: ClassCounts) -> dict[str, Any]:
+    """One plane's counts, as a `LabelRecord` keeps them."""
     classes, starts, lengths = counts.runs
     rows = np.unique(classes, return_inverse=True)[1]
     table = pack_numbers(np.concatenate([rows, starts, lengths]))
-    return {"runs": len(rows), "table": table, "voxels": counts.run_voxels}
+    return {"runs": len(rows), "table": table, "voxels": pack_numbers(counts.unpacked())}
 
 
-def _decode_planes(entry: dict[str, Any], geometry: Geometry) -> dict[str, ClassCounts]:
-    return {
-        plane: decode_counts(entry, plane, index(geometry.stack_shape(plane)[0]))
-        for plane in entry["counts"]
-    }
-
-
-def decode_counts(entry: dict[str, Any], plane: str, depth: int) -> ClassCounts:
-    """One plane's counts from the parsed entry of a label map, or from that of its channels."""
-    classes = np.array(entry["classes"] or np.empty(0, np.int64))
-    if classes.dtype.kind not in "iu" or classes.ndim != 1:
+def decode_counts(label: LabelRecord, geometry: Geometry, plane: str) -> ClassCounts:
+    """One plane's counts, in stored order."""
+    classes, depth = (
+        np.array(label.present or np.empty(0, np.int64)),
+        geometry.stack_shape(plane)[0],
+    )
+    if classes.dtype.kind not in "iu":
         raise ValueError("wrong classes")
     if len(classes) > MAX_CLASSES or max(len(classes), 1) * depth > MAX_COUNTS:
         raise ValueError(f"over {MAX_CLASSES:,} classes or {MAX_COUNTS:,} class counts")
-    counts = entry["counts"][plane]
+    counts = label.counts[plane]
     if isinstance(counts, str):
         return _decode_table(counts, classes, depth)
     _limit_entries(size := index(counts["runs"]))

@@ -8,7 +8,7 @@ import filecmp
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -16,13 +16,11 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from asyncslice.errors import ConversionError
-from asyncslice.store.catalog import CATALOG_KEY, FORMAT_VERSION, StoreSettings, catalog_lines
-from asyncslice.store.files import read_regular
-from asyncslice.store.metadata import encode_group
+from asyncslice.store.catalog import CATALOG_KEY, FORMAT_VERSION, GROUP_KEY
 from asyncslice.store.receipt import Receipt, encode_receipt, read_receipt
-from asyncslice.store.records import PatientRecord
 from asyncslice.store.recovery import read_existing, read_marker
-from asyncslice.store.store import GROUP_KEY
+from asyncslice.store.storage import read_regular
+from asyncslice.store.writer import encode_group
 
 _LOCK = ".lock"
 _STAGING = ".staging-"
@@ -83,11 +81,6 @@ class StoreFolder:
             "command again."
         )
 
-    def patients(self) -> list[str]:
-        """The ids of the converted patients."""
-        receipts = map(read_receipt, self.root.iterdir())
-        return sorted(receipt.record.id for receipt in receipts if receipt)
-
     def patient_folders(self, excluding: set[str]) -> list[str]:
         """The names of the folders that hold a converted patient."""
         names = {entry.name for entry in self.root.iterdir()} - excluding
@@ -107,12 +100,17 @@ class StoreFolder:
         """Make the store unfinished. This must come before any change to its patients."""
         (self.root / CATALOG_KEY).unlink(missing_ok=True)
 
-    def stage_catalog(self, settings: StoreSettings, records: Sequence[PatientRecord]) -> Path:
-        """Write a catalog that readers do not see yet."""
-        return self._stage(catalog_lines(settings, records))
+    def stage(self, pieces: Iterable[bytes]) -> Path:
+        """Write a file that readers do not see yet."""
+        staged = self.staging / uuid.uuid4().hex
+        with staged.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        return staged
 
     def publish(self, catalog: Path) -> None:
-        """Make the store whole, with a catalog from `stage_catalog`."""
+        """Make the store whole, with a catalog from `stage`."""
         target = self.root / CATALOG_KEY
         if not (target.is_file() and filecmp.cmp(catalog, target, shallow=False)):
             catalog.replace(target)
@@ -133,15 +131,7 @@ class StoreFolder:
         with suppress(OSError):
             if read_regular(self.root / key, len(data)) == data:
                 return
-        self._stage([data]).replace(self.root / key)
-
-    def _stage(self, pieces: Iterable[bytes]) -> Path:
-        staged = self.staging / uuid.uuid4().hex
-        with staged.open("wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        return staged
+        self.stage([data]).replace(self.root / key)
 
     def _remove_staging(self) -> None:
         for folder in self.root.glob(f"{_STAGING}*"):

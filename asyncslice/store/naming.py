@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from asyncslice.errors import printable
-from asyncslice.store.catalog import CATALOG_KEY
-from asyncslice.store.store import GROUP_KEY
+from asyncslice.store.catalog import CATALOG_KEY, GROUP_KEY
 
 _ORDINARY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}(?<!\.)")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)

@@ -1,5 +1,6 @@
-"""A value that many threads want at the same moment."""
+"""Waiting for work that another thread does."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
@@ -33,3 +34,18 @@ class Once(Generic[T]):
                     del self._attempts[process]
                     mine.set_exception(error)
         return attempt.result()
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Start work on a daemon thread. obstore notices neither Ctrl-C nor a cancelled task."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="asyncslice-open", daemon=True).start()
+    return future

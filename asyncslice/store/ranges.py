@@ -29,12 +29,12 @@ class Extent:
     def __init__(self, numbers: Array, entries: Array) -> None:
         self._numbers: list[int] = numbers.tolist()
         offsets, sizes, self._checksums = entries[numbers].T.tolist()
-        self.start: int = min(offsets)
+        start = min(offsets)
         self._places = [
-            slice(offset - self.start, offset - self.start + size)
+            slice(offset - start, offset - start + size)
             for offset, size in zip(offsets, sizes, strict=True)
         ]
-        self.size: int = max(place.stop for place in self._places)
+        self.span = range(start, start + max(place.stop for place in self._places))
 
     def split(self, data: bytes) -> Fetched:
         """The chunks in the range's bytes."""

@@ -1,20 +1,19 @@
 """A patient's own copy of its record, from which a lost catalog is rebuilt."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from google_crc32c import value as crc32c
 
-from asyncslice.store.catalog import MAX_LINE_BYTES, StoreSettings
+from asyncslice.store.catalog import GROUP_KEY, MAX_LINE_BYTES, StoreSettings
 from asyncslice.store.encoding import decode_record, encode_record
-from asyncslice.store.files import read_regular
-from asyncslice.store.metadata import encode_group
 from asyncslice.store.packing import MALFORMED
 from asyncslice.store.records import PatientRecord
-from asyncslice.store.store import GROUP_KEY
-from asyncslice.store.writer import image_files
+from asyncslice.store.storage import read_regular
+from asyncslice.store.writer import encode_group
 
 _ATTRIBUTE = "asyncslice_patient"
 _MEANINGS = (
@@ -64,6 +63,16 @@ def read_receipt(folder: Path) -> Receipt | None:
         return None
 
 
+def read_receipts(root: Path) -> Iterator[Receipt]:
+    """The receipts of a store's patients, but not those in a user's copies of a folder.
+
+    The newest comes first, since an interrupted --overwrite leaves old patients beside new.
+    """
+    for folder in sorted(root.iterdir(), key=lambda entry: -entry.lstat().st_mtime_ns):
+        if (receipt := read_receipt(folder)) and receipt.record.folder == folder.name:
+            yield receipt
+
+
 def decode_receipt(group: bytes) -> Receipt | None:
     """The receipt in the content of a zarr.json, or None if it has no sound one."""
     try:
@@ -74,18 +83,6 @@ def decode_receipt(group: bytes) -> Receipt | None:
         return Receipt(record, content["options"], content.get("meanings", {}))
     except MALFORMED:
         return None
-
-
-def has_all_files(root: Path, record: PatientRecord) -> bool:
-    """Whether each of a patient's files is there, and each shard has its recorded size."""
-    try:
-        return all(
-            (root / shard.key).stat().st_size == shard.size
-            and all((root / key).stat().st_size for key in image_files(shard))
-            for shard in record.shards
-        )
-    except OSError:
-        return False
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -9,7 +9,6 @@ from google_crc32c import value as crc32c
 
 from asyncslice.grid import Array, Geometry
 from asyncslice.statistics import Box, ChannelStatistics
-from asyncslice.store.counts import ClassCounts
 
 Attribute = str | int | float | bool | None
 
@@ -69,20 +68,17 @@ class LabelRecord:
     channels changes. `Catalog.class_counts` turns them into counts of classes.
 
     Attributes:
-        values: By plane, the voxels of each value other than 0, over all channels.
-        channels: By plane, the voxels other than 0 of each channel, numbered from 1. Empty unless
-            the map may be one-hot: it has several channels and at most one value besides 0.
+        present: The values other than 0 that occur, ascending.
+        counts: By plane, the voxels of each value over all channels, packed as in the catalog.
+        channels: The same with each channel's number, from 1, as its value. None unless the map
+            may be one-hot: it has several channels and at most one value besides 0.
         background: The channel, from 0, that looks like the background of a one-hot map.
     """
 
-    values: dict[str, ClassCounts]
-    channels: dict[str, ClassCounts] = field(default_factory=dict)
+    present: tuple[int, ...]
+    counts: dict[str, Any]
+    channels: "LabelRecord | None" = None
     background: int | None = None
-
-    @property
-    def present(self) -> tuple[int, ...]:
-        """The values other than 0 that occur, ascending."""
-        return next(iter(self.values.values())).present
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,6 @@ class PatientRecord:
     Attributes:
         labels: By label field.
         sources: By field, the converter's JSON description of the files it came from.
-        labelled: Whether the patient came with a label map.
         annotated: By label field, the classes that the patient had a mask for; none if its map is
             missing. A field that is not listed came as a whole label map, with every class.
         warnings: By kind, what the converter had to say about this patient.
@@ -110,12 +105,20 @@ class PatientRecord:
     labels: dict[str, LabelRecord]
     attributes: dict[str, Attribute]
     sources: dict[str, Any]
-    labelled: bool = True
     annotated: dict[str, tuple[int, ...]] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
     instance_numbers: tuple[int | None, ...] | None = None
     nonzero_box: Box | None = None
     digest: int = 0
+
+    def has_map(self, label: str) -> bool:
+        """Whether a label field came from a file, and is not just filled with the ignore value."""
+        return self.annotated.get(label) != ()
+
+    @property
+    def labelled(self) -> bool:
+        """Whether the patient came with any label map."""
+        return any(map(self.has_map, self.labels))
 
     @property
     def folder(self) -> str:

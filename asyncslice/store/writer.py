@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -13,11 +13,10 @@ from google_crc32c import value as crc32c
 from asyncslice.errors import ConversionError
 from asyncslice.grid import Array, Geometry
 from asyncslice.read.plan import CHECKSUM_SIZE
-from asyncslice.store.codec import encode_chunk, zarr_compressors
-from asyncslice.store.metadata import encode_array, encode_group
+from asyncslice.store.catalog import GROUP_KEY
+from asyncslice.store.codec import DELTA_NAME, encode_chunk, zarr_compressors
 from asyncslice.store.records import Shard
 from asyncslice.store.shard_index import MAX_CHUNKS, encode_index, index_checksum
-from asyncslice.store.store import GROUP_KEY
 from asyncslice.store.tiles import cut_tiles, tile_count, tile_shape
 
 _SLAB = 32
@@ -25,31 +24,27 @@ _SLAB = 32
 
 @dataclass(frozen=True)
 class Image:
-    """A field as other tools will see it.
+    """A field as other tools will see it, and how it is to be stored.
 
     Attributes:
         voxels: (c, z, y, x), on the grid of `geometry`.
         nifti_header: The NIfTI header that describes these voxels.
+        chunks: As `parse_chunks` gives it.
     """
 
     name: str
     voxels: Array
     geometry: Geometry
     nifti_header: bytes
-
-
-class Encoding(NamedTuple):
-    """The converter's --compression and --chunks."""
-
     compression: str
     chunks: str
 
 
-def write_image(root: Path, key: str, image: Image, plane: str, encoding: Encoding) -> Shard:
+def write_image(root: Path, key: str, image: Image, plane: str) -> Shard:
     """Write the folder `root / key`, whose parent must exist, chunked for `plane`."""
-    compression, stack = encoding.compression, image.geometry.stack(image.voxels, plane)
+    compression, stack = image.compression, image.geometry.stack(image.voxels, plane)
     _, depth, height, width = stack.shape
-    tile = tile_shape(encoding.chunks, height, width)
+    tile = tile_shape(image.chunks, height, width)
     if (chunks := depth * tile_count(tile, height, width)) > MAX_CHUNKS:
         raise ConversionError(
             f"{image.name!r} would have {chunks:,} chunks, and the limit is {MAX_CHUNKS:,}. Pass "
@@ -108,13 +103,36 @@ def _write_shard(
         return Shard(key, file.tell(), tile, axis, index_checksum(index, len(sizes)))
 
 
+def encode_group(attributes: dict[str, Any]) -> bytes:
+    """The zarr.json of a group."""
+    import zarr  # It is slow to import, and only the converter needs it.
+
+    files: dict[str, Any] = {}
+    zarr.create_group(files, attributes=attributes, zarr_format=3)
+    return bytes(files[GROUP_KEY].to_bytes())
+
+
+def _encode_array(**arguments: Any) -> bytes:
+    """The metadata of the array that `zarr.create_array` makes from these arguments."""
+    import zarr
+    from zarr.registry import register_codec
+
+    from asyncslice.store.zarr_codec import DeltaCodec
+
+    # A checkout that is not installed has no entry point to do this.
+    register_codec(DELTA_NAME, DeltaCodec)
+    files: dict[str, Any] = {}
+    zarr.create_array(files, fill_value=0, filters=None, zarr_format=3, **arguments)
+    return bytes(files[GROUP_KEY].to_bytes())
+
+
 @lru_cache(256)
 def _voxel_metadata(
     shape: tuple[int, ...], cut: int, tile: tuple[int, int], dtype: str, compression: str
 ) -> bytes:
     """An array in one shard, whose slices lie across the axis `cut` of (z, y, x)."""
     chunk = (*shape[:-3], *tile[:cut], 1, *tile[cut:])
-    return encode_array(
+    return _encode_array(
         shape=shape,
         shards=tuple(-(-size // side) * side for size, side in zip(shape, chunk, strict=True)),
         chunks=chunk,
@@ -127,7 +145,7 @@ def _voxel_metadata(
 
 @cache
 def _header_metadata(size: int) -> bytes:
-    return encode_array(shape=(size,), chunks=(size,), dtype="uint8", compressors=None)
+    return _encode_array(shape=(size,), chunks=(size,), dtype="uint8", compressors=None)
 
 
 def _ome_metadata(image: Image, axes: str) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from support.conversion import (
 )
 
 from asyncslice import AsyncSliceWarning, ConversionError, SliceDataset, convert
-from asyncslice.conversion import cohort
 
 ORGANS = {"aorta": 0, "liver": 1, "spleen": 2, "stomach": 3}
 # A grid of 1 mm over the extent of the usual one.
@@ -163,7 +162,7 @@ def test_an_unreadable_source_is_not_blamed_on_the_store(tmp_path, store, monkey
     def refuse(source, **_):
         raise PermissionError(13, "Permission denied", os.fspath(source))
 
-    monkeypatch.setattr(cohort, "discover", refuse)
+    monkeypatch.setattr("asyncslice.conversion.options.discover", refuse)
     with pytest.raises(ConversionError, match=r"^Cannot read the source .*Permission denied"):
         convert(save_pairs(tmp_path / "in"), store)
 

@@ -1,6 +1,7 @@
 """What the catalog tells of a patient without a voxel being read."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,7 +27,8 @@ def test_runs_answer_as_a_dense_table_does(seed):
     table = rng.integers(1, 10**6, (40, 9)) * (rng.random((40, 9)) < seed / 11)
     table[:, 0] = 0
     slices, classes = table.nonzero()
-    counts = ClassCounts.from_entries(slices, classes, table[slices, classes], 40).packed()
+    counts = ClassCounts.from_entries(slices, classes, table[slices, classes], 40)
+    counts = replace(counts, run_voxels=pack_numbers(counts.run_voxels))
     for found, expected in (counts, table), (counts.flipped(), table[::-1]):
         np.testing.assert_array_equal([found.slices, found.classes], expected.nonzero())
         np.testing.assert_array_equal(found.voxels, expected[expected > 0])

@@ -16,11 +16,12 @@ from typing import Any, BinaryIO
 
 from google_crc32c import value as crc32c
 
+from asyncslice.checks import whole_number
 from asyncslice.errors import AsyncSliceWarning, UsageError
 
-DEFAULT_SIZE = 10 * 2**30
+_DEFAULT_SIZE = 10 * 2**30
 # A file takes whole blocks of the disk, and most label chunks are smaller than one.
-BLOCK = 4096
+_BLOCK = 4096
 # Eviction lists the whole folder, so it makes room for many chunks at once.
 _LEFT_AFTER_EVICTION = 0.9
 # Keeping a chunk is not worth a longer wait for a process that is evicting, or stopped.
@@ -127,6 +128,20 @@ class ChunkCache:
         return total
 
 
+def open_cache(folder: str | os.PathLike[str] | None, size: int | None) -> ChunkCache | None:
+    """The cache that `cache_dir` and `cache_size` ask for, if any."""
+    if folder is None:
+        if size is not None:
+            raise UsageError("cache_size needs a cache_dir: the folder that is to keep chunks.")
+        return None
+    if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
+        raise UsageError("cache_dir must be the path of a folder on this machine.")
+    size = _DEFAULT_SIZE if size is None else whole_number("cache_size, in bytes,", size, _BLOCK)
+    cache = ChunkCache(Path(folder).expanduser().absolute(), size)
+    cache.prepare()
+    return cache
+
+
 def _open_to_update(path: Path) -> BinaryIO:
     # Not emptied first, which some file systems answer by flushing to disk.
     flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -134,7 +149,7 @@ def _open_to_update(path: Path) -> BinaryIO:
 
 
 def _on_disk(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+    return -(-size // _BLOCK) * _BLOCK
 
 
 def _sealed(total: int) -> bytes:

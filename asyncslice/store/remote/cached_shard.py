@@ -2,16 +2,14 @@
 
 import hashlib
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from asyncslice.grid import Array
 from asyncslice.store.ranges import Extent, Fetched
-from asyncslice.store.records import Shard
 from asyncslice.store.remote.cache import ChunkCache
 from asyncslice.store.shard import ShardReader
-from asyncslice.store.shard_index import index_size
-from asyncslice.store.storage import Blob, Storage
 
 
 class CachedShardReader(ShardReader):
@@ -21,19 +19,12 @@ class CachedShardReader(ShardReader):
     their checksum like any damage.
     """
 
-    def __init__(
-        self,
-        cache: ChunkCache,
-        storage: Storage,
-        shard: Shard,
-        header: bytes,
-        patient: str,
-        field: str,
-    ) -> None:
-        super().__init__(storage, shard, header, patient, field)
-        self._cache = cache
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        shard = self._shard
+        self._cache: ChunkCache = self._storage.cache
         # With the checksums in it, a shard that is converted anew has other names.
-        place = f"{storage.location}\0{shard.key}\0{shard.size}\0".encode()
+        place = f"{self._storage.location}\0{shard.key}\0{shard.size}\0".encode()
         self._identity = hashlib.sha256(place + shard.fingerprint).hexdigest()[:24]
 
     def fetch(self, numbers: Array) -> Fetched:
@@ -41,8 +32,8 @@ class CachedShardReader(ShardReader):
         entries, positions = self.entries(), numbers // self._per_slice
         for wanted in np.split(numbers, np.flatnonzero(positions[1:] != positions[:-1]) + 1):
             extent, position = Extent(wanted, entries), wanted.item(0) // self._per_slice
-            offset = extent.start - self._bounds(position).start
-            kept = self._cache.get(self._name(position), offset, extent.size)
+            offset = extent.span.start - self._bounds(position).start
+            kept = self._cache.get(self._name(position), offset, len(extent.span))
             fetched |= extent.sound_chunks(extent.split(kept))
         if len(fetched) < len(numbers):
             missing = np.array([number for number in numbers.tolist() if number not in fetched])
@@ -51,11 +42,11 @@ class CachedShardReader(ShardReader):
             fetched |= arrived
         return fetched
 
-    def _read_index(self, blob: Blob) -> bytes:
-        name, size = f"{self._identity}.index", index_size(self._shard, self.chunk_count)
+    def _fetch_index(self) -> bytes:
+        name, size = f"{self._identity}.index", len(self._index_span)
         data = self._cache.get(name, 0, size)
         if not self._is_sound_index(data):
-            data = super()._read_index(blob)
+            data = super()._fetch_index()
             if self._is_sound_index(data):
                 self._cache.put(name, size, {0: memoryview(data)})
         return data

@@ -4,10 +4,12 @@ import os
 from collections.abc import Mapping
 from configparser import RawConfigParser
 from datetime import timedelta
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from asyncslice import forks
 from asyncslice.errors import UsageError
 from asyncslice.store.remote.address import WEB_SCHEMES, Address
 from asyncslice.store.remote.failures import describe
@@ -20,6 +22,15 @@ _PROFILE_SIGN_INS = ("sso_", "login_session", "credential_process", "role_arn", 
 
 def connect(address: Address, arguments: Mapping[str, Any]) -> Any:
     """A client whose keys are relative to the store's root. It makes no request yet."""
+    # obstore's first request starts threads that all later ones depend on, time-outs included. A
+    # forked child has none of them, and would hang.
+    if _first_generation() != forks.generation:
+        raise UsageError(
+            f"{address.public} cannot be read in this process: it was forked from one that had "
+            "already used obstore, which does not survive a fork. Start processes afresh: give "
+            'torch\'s DataLoader multiprocessing_context="spawn", or use AsyncSliceLoader without '
+            "a multiprocessing_context."
+        )
     if find_spec("obstore") is None:
         raise UsageError(
             f"Reading {address.public} takes obstore, which is in the `remote` extra: "
@@ -41,6 +52,12 @@ def connect(address: Address, arguments: Mapping[str, Any]) -> Any:
         f"Cannot set up access to {address.public}: {problem}. Check storage_options and the "
         "environment's credentials."
     )
+
+
+@cache
+def _first_generation() -> int:
+    """The `forks.generation` of the process that connected first."""
+    return forks.generation
 
 
 def _with_aws_profile(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,19 @@
 """A store in a bucket or on a web server."""
 
 import io
-import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 from asyncslice.store.catalog import MAX_CATALOG_BYTES
-from asyncslice.store.once import Once
+from asyncslice.store.once import Once, in_background
 from asyncslice.store.remote.address import Address
 from asyncslice.store.remote.cache import ChunkCache
 from asyncslice.store.remote.client import connect
 from asyncslice.store.remote.failures import RequestError, explain
-from asyncslice.store.remote.forks import claim_obstore
 from asyncslice.store.remote.options import obstore_arguments, retry_policy
 from asyncslice.store.remote.retries import Attempts
-from asyncslice.store.storage import Blob, Check, unchecked
+from asyncslice.store.storage import Check, unchecked
 
 _PIECE_BYTES = 1 << 20
 
@@ -33,6 +29,10 @@ class RemoteStorage:
     latency_bound = True
     has_descriptors = False
     repair = "upload this patient's folder again from a sound copy"
+    unfinished = (
+        "its upload is still running or was interrupted. Upload the rest of the store, and that "
+        "file last"
+    )
 
     def __init__(
         self, address: Address, options: Mapping[str, Any], cache: ChunkCache | None
@@ -51,12 +51,8 @@ class RemoteStorage:
         return RemoteStorage, (self._address, self._options, self.cache)
 
     def read(self, key: str, is_sound: Check = unchecked) -> bytes:
-        return self._start_reading(key, is_sound).result()
-
-    async def aread(self, key: str, is_sound: Check = unchecked) -> bytes:
-        import asyncio  # Workers import this module, and have no use for asyncio.
-
-        return await asyncio.wrap_future(self._start_reading(key, is_sound))
+        send = _Download(key).send
+        return in_background(lambda: self._request(key, None, send, is_sound)).result()
 
     def read_range(self, key: str, span: range, is_sound: Check) -> bytes:
         """Read exactly these bytes, in one request if all goes well."""
@@ -72,28 +68,10 @@ class RemoteStorage:
             )
         return data
 
-    def open(self, key: str) -> Blob:
-        return _Object(self, key)
-
-    def _start_reading(self, key: str, is_sound: Check) -> Future[bytes]:
-        """Read a whole file on a daemon thread, since obstore does not notice Ctrl-C."""
-        reading: Future[bytes] = Future()
-        reading.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                reading.set_result(self._request(key, None, _Download(key).send, is_sound))
-            except BaseException as error:
-                reading.set_exception(error)
-
-        threading.Thread(target=run, name="asyncslice-open", daemon=True).start()
-        return reading
-
     def _request(
         self, key: str, span: range | None, send: Callable[[Any, Attempts], bytes], is_sound: Check
     ) -> bytes:
         """Send until the bytes are sound or the attempts are used up. The caller checks them."""
-        claim_obstore(self.location)
         client = self._client.get(lambda: connect(self._address, self._arguments))
         attempts = Attempts(self._policy)
         outcome: bytes | RequestError | None = None
@@ -155,16 +133,3 @@ class _Download:
                 attempts.restart()
         whole, self._received = self._received.getvalue(), io.BytesIO()
         return whole
-
-
-@dataclass(frozen=True)
-class _Object:
-    storage: RemoteStorage
-    key: str
-    descriptor = -1
-
-    def read(self, offset: int, size: int, is_sound: Check) -> bytes:
-        return self.storage.read_range(self.key, range(offset, offset + size), is_sound)
-
-    def advise(self, offset: int, size: int) -> None:
-        """Nothing is fetched ahead of its read: there is no page cache to hold it."""
