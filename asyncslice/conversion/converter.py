@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from asyncslice.alignment.options import UNTURNED
+from asyncslice.checks import one_of
 from asyncslice.conversion.execution import thread_pool
 from asyncslice.conversion.options import Options
 from asyncslice.conversion.run import ConversionRun
@@ -21,6 +22,7 @@ from asyncslice.discovery.frames import parse_frames, parse_label_frame
 from asyncslice.discovery.patterns import as_texts, parse_patterns
 from asyncslice.discovery.walk import broken_link
 from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
+from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.folder import StoreFolder
 from asyncslice.store.tiles import DEFAULT_CHUNKS, parse_chunks
 
@@ -104,7 +106,7 @@ def convert(
     options = Options(
         planes=list(dict.fromkeys(name.lower() for name in as_texts(plane))),
         orient=orient.lower() if orient.lower() in UNTURNED else orient.upper(),
-        compression=compression.lower(),
+        compression=one_of("compression", COMPRESSIONS, compression.lower()),
         field=[str(pattern) for pattern in parse_patterns(field)],
         label=parse_labels(label),
         nan=None if nan is None else float(nan),
@@ -118,7 +120,7 @@ def convert(
         suv=bool(suv),
         label_frame=parse_label_frame(label_frame, frames),
     )
-    options.check()
+    options.reading()  # It refuses an unknown plane or orientation.
     if workers is not None and (executor is not None or workers < 0):
         raise UsageError(f"workers is 0 or more, and excludes an executor; got {workers}.")
     _check_paths(source, store)

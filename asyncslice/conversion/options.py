@@ -12,9 +12,8 @@ from asyncslice.discovery import Cohort, discover
 from asyncslice.discovery.cases import Attributes
 from asyncslice.discovery.frames import LabelFrame
 from asyncslice.discovery.patterns import as_texts
-from asyncslice.errors import ConversionError, Lines, UsageError
+from asyncslice.errors import ConversionError, Lines
 from asyncslice.store.catalog import StoreSettings
-from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.encoding import from_json
 from asyncslice.store.tiles import DEFAULT_CHUNKS, OLD_CHUNKS
 
@@ -48,14 +47,6 @@ class Options:
     chunks: str = OLD_CHUNKS
     suv: bool = False
     label_frame: LabelFrame = None
-
-    def check(self) -> None:
-        """Refuse values that the converter does not have."""
-        if self.compression not in COMPRESSIONS:
-            raise UsageError(
-                f"compression is one of {', '.join(COMPRESSIONS)}; got {self.compression!r}."
-            )
-        self.reading()
 
     def to_json(self) -> dict[str, Any]:
         """Return the options as a store keeps them."""

@@ -125,8 +125,9 @@ def _verify_patient(
             if name in record.labels:
                 store.catalog.class_counts(record, name, plane)  # It refuses malformed ones.
             reader = store.reader(record, name, plane)
+            expected = None if voxels is None else record.geometry.stack(voxels, plane)
             try:
-                unequal = _read_shard(reader, record, name, plane, voxels, requests)
+                unequal = _read_shard(reader, expected, requests)
             except StoreError as error:
                 # The cause is the bare problem, without the advice to run this very check.
                 result.fail(record.id, shard.key, error.__cause__ or error)
@@ -135,7 +136,7 @@ def _verify_patient(
             if unequal:
                 result.differences.append(
                     f"{record.id}: {name!r} differs from the source in {unequal} of its "
-                    f"{record.geometry.stack_shape(plane)[0]} {plane} slices."
+                    f"{reader.shape[1]} {plane} slices."
                     + (_EARLIER_RULES if has_earlier_rules(record.sources) else "")
                 )
     return result
@@ -172,24 +173,13 @@ def _source_voxels(record: PatientRecord, case: Case, name: str, reading: ReadOp
     return volume.voxels
 
 
-def _read_shard(
-    reader: ShardReader,
-    record: PatientRecord,
-    name: str,
-    plane: str,
-    voxels: Array | None,
-    requests: Executor | None,
-) -> int:
-    """Decode every slice, and count those that differ from `voxels`."""
-    entry = record.fields[name]
-    count, height, width = record.geometry.stack_shape(plane)
-    expected = None if voxels is None else record.geometry.stack(voxels, plane)
+def _read_shard(reader: ShardReader, expected: Array | None, requests: Executor | None) -> int:
+    """Decode every slice, and count those that differ from the `expected` stack."""
 
     def differs(position: int) -> bool:
-        pixels = np.empty((len(entry.statistics), height, width), entry.dtype)
-        reader.read(position, pixels)
+        pixels = reader.read(position)
         return expected is not None and not np.array_equal(
             pixels, expected[:, position], equal_nan=True
         )
 
-    return sum((requests.map if requests else map)(differs, range(count)))
+    return sum((requests.map if requests else map)(differs, range(reader.shape[1])))

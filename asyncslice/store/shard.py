@@ -50,6 +50,7 @@ class ShardReader:
     """Reads one field of one patient in one plane. Any number of threads may share it.
 
     Attributes:
+        shape: The stack's channels, slices, height and width.
         header: The kernel's description of the stack.
         chunk_count: How many chunks the shard has. They are numbered as the kernel numbers them.
         ready: What `chunks` would give, if that takes no work.
@@ -63,8 +64,8 @@ class ShardReader:
         self._storage = storage
         self._shard = entry.shards[plane]
         self._owner = f"field {field!r} of patient {record.id!r} in {storage.location}"
-        dtype = np.dtype(entry.dtype)
-        shape = len(entry.statistics), *record.geometry.stack_shape(plane)
+        self._dtype = dtype = np.dtype(entry.dtype)
+        self.shape = shape = len(entry.statistics), *record.geometry.stack_shape(plane)
         self.header = stack_header(chunk_codec(compression, dtype), dtype, shape, self._shard.tile)
         self._grid = grid = StackHeader.parse(self.header).grid
         self._per_slice = grid[1] * grid[2]
@@ -113,12 +114,14 @@ class ShardReader:
             data = self._storage.read_range(self._shard.key, extent.span, extent.is_sound)
         return extent.split(data)
 
-    def read(self, position: int, out: Array) -> int:
-        """Decode the slice at a stored position into the C-contiguous `out`; count the bytes."""
+    def read(self, position: int, out: Array | None = None) -> Array:
+        """The unscaled (channels, height, width) slice at a stored position."""
         numbers = np.arange(self._per_slice) + position * self._per_slice
         chunks = self.chunks(self.fetch(numbers) if self.must_fetch else None)
+        pixels = np.empty((self.shape[0], *self.shape[2:]), self._dtype) if out is None else out
         with self._explained():
-            return read_slice(chunks, position, out)
+            read_slice(chunks, position, pixels)
+        return pixels
 
     def advise(self, numbers: Array, samples: int) -> None:
         """Have the system fetch the chunks that some samples need in the background."""

@@ -88,12 +88,9 @@ def slices(store, patient=None, field="image", plane=None):
     """A field's scaled (c, slices, height, width) values, read as the loader reads them."""
     opened, entry = open_store(locate(store)), record(store, patient)
     plane = plane or opened.catalog.settings.planes[0]
-    stored, (count, *size) = entry.fields[field], entry.geometry.stack_shape(plane)
-    out = np.empty((count, len(stored.statistics), *size), stored.dtype)
-    reader = opened.reader(entry, field, plane)
-    for position in range(count):
-        reader.read(position, out[position])
-    return out.swapaxes(0, 1).astype(np.float64) * stored.slope + stored.intercept
+    stored, reader = entry.fields[field], opened.reader(entry, field, plane)
+    voxels = np.stack([reader.read(position) for position in range(reader.shape[1])], axis=1)
+    return voxels.astype(np.float64) * stored.slope + stored.intercept
 
 
 def assert_holds_pairs(store, source):

@@ -21,14 +21,19 @@ from asyncslice.store.remote.address import WEB_SCHEMES, Address
 from asyncslice.store.remote.failures import RequestError, refusal
 
 _PIECE_BYTES = 1 << 20
+# As obstore reads an option that is text.
+_TRUE = ("true", "1", "on", "yes", "y")
 
 
 def url_to_repeat(
     refused: RequestError, client: Any, address: Address, arguments: Mapping[str, Any], key: str
 ) -> str | None:
     """A URL that needs no signing client; None for Google and Azure with credentials."""
-    names = [*arguments, *os.environ]
-    if address.scheme in WEB_SCHEMES or any(n.lower().endswith("skip_signature") for n in names):
+    is_unsigned = any(
+        name.lower().endswith("skip_signature") and str(value).lower() in _TRUE
+        for name, value in {**os.environ, **arguments}.items()
+    )
+    if address.scheme in WEB_SCHEMES or is_unsigned:
         return refused.url
     if address.scheme == "s3":
         import obstore

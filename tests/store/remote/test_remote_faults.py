@@ -140,7 +140,7 @@ def test_a_long_catalog_goes_on_where_it_broke_off(server, url, served):
 
 @pytest.mark.parametrize(("way", "status"), [("web", 429), ("s3", 503), ("public", 503)])
 def test_a_server_is_left_alone_for_as_long_as_it_asks(server, url, scans, way, status):
-    keys = {"access_key_id": "dummy", "secret_access_key": "dummy"}
+    keys = {"access_key_id": "dummy", "secret_access_key": "dummy", "skip_signature": False}
     options = {"web": {}, "s3": keys, "public": {"skip_signature": True}}[way]
     if options:
         url, options = "s3://bucket/scans.zarr", {**options, "endpoint": server.url}

@@ -8,7 +8,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import run_script, write_scans
 from support.server import assert_like_scans, unbatched
@@ -66,9 +65,8 @@ def test_32_threads_share_one_request_for_an_index(server, url, status):
             exchange.status = status
 
     def read(number):
-        out = np.empty(stack.shape[2:], stack.dtype)
         start.wait()
-        return stack.reader.read(number % 9, out)
+        return stack.reader.read(number % 9)
 
     server.fault = hold_back
     with ThreadPoolExecutor(32) as pool:
