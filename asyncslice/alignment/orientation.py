@@ -65,9 +65,7 @@ def reoriented_grid(shape: Shape, affine: Array, orientation: Orientation) -> Gr
 
 def reorient(voxels: Array, orientation: Orientation) -> Array:
     """View a file's (c, z, y, x) voxels in stored order."""
-    x, y, z = (sign for _, sign in orientation)
-    flipped = voxels[:, ::z, ::y, ::x]
-    return np.moveaxis(flipped, [3, 2, 1], [3 - axis for axis, _ in orientation])
+    return np.asarray(_nibabel.apply_orientation(voxels.T, orientation).T)
 
 
 def sliver_warning(geometry: Geometry, plane: str, planes: tuple[str, ...]) -> str | None:
