@@ -80,12 +80,6 @@ def is_scan(path: Path) -> bool:
     return bool(extension(path.name)) or is_dicom(path)
 
 
-def is_scan_folder(path: Path, names: Iterable[str]) -> bool:
-    """Whether a folder with these entries, hidden ones too, is a Zarr image or a DICOM series."""
-    names = list(names)
-    return is_zarr_image(path, names) or holds_dicom(path, names)
-
-
 def is_zarr_image(path: Path, names: Iterable[str]) -> bool:
     """Whether a folder with these entries is one image in Zarr, and not a converted store."""
     metadata = _ZARR_METADATA.intersection(names)

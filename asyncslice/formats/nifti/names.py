@@ -1,1 +1,0 @@
-from asyncslice.formats.names import pair_files as pair_files
