@@ -1,7 +1,7 @@
 """What holds for a label field across patients: its ignore value, and whether it is one-hot."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from asyncslice.alignment import ignore_value, load_field
@@ -40,22 +40,6 @@ def find_one_hot(
             ((usual, _),) = Counter(label.background for label in labels).most_common(1)
             found[name] = names.index("background") if "background" in names else usual
     return found | settings.one_hot
-
-
-def check_label(
-    name: str, label: LabelRecord, settings: StoreSettings, source_ignores: Mapping[str, int]
-) -> None:
-    """Refuse a patient's label map that would change its sense in this store."""
-    if name not in source_ignores and (ignore := settings.ignore_values.get(name)) in label.present:
-        raise ConversionError(
-            f"Its {name!r} has the class {ignore}, which is the store's ignore value. Pass "
-            "--overwrite to convert everything anew, with another ignore value."
-        )
-    if name in settings.one_hot and not label.channels:
-        raise ConversionError(
-            f"Its {name!r} has several values, but the store's is one-hot, with a class per "
-            "channel. Correct the file, or pass --overwrite to read classes by value."
-        )
 
 
 def describe_settings(settings: StoreSettings, records: Sequence[PatientRecord]) -> list[str]:

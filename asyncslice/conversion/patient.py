@@ -11,10 +11,9 @@ from nibabel.nifti2 import Nifti2Header
 
 from asyncslice.alignment import Volume, load_field, unlabelled_volume
 from asyncslice.conversion.counting import describe_labels, describe_unlabelled, label_statistics
-from asyncslice.conversion.labels import check_label
 from asyncslice.conversion.narrowing import narrowed
 from asyncslice.conversion.patient_warnings import recorded_warnings, without_paths
-from asyncslice.conversion.planning import Job
+from asyncslice.conversion.planning import Job, label_conflict
 from asyncslice.errors import ConversionError
 from asyncslice.formats.nifti.header import parse_header
 from asyncslice.grid import Geometry
@@ -79,7 +78,8 @@ def convert_patient(job: Job, target: StoreTarget) -> Converted:
                 labels[name] = describe_labels(
                     volume.voxels, geometry, settings.planes, source.files[0]
                 )
-                check_label(name, labels[name], settings, target.source_ignores)
+                if conflict := label_conflict(name, labels[name], settings, target.source_ignores):
+                    raise ConversionError(conflict)
             else:
                 boxes.append(nonzero_box(volume.voxels, volume.slope, volume.intercept))
             if source.classes:

@@ -1,6 +1,7 @@
 """Deciding which patients to convert, from headers and receipts alone."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from asyncslice.alignment import CaseInfo, inspect_case
@@ -20,7 +21,7 @@ from asyncslice.errors import ConversionError
 from asyncslice.store.catalog import StoreSettings
 from asyncslice.store.naming import folder_names
 from asyncslice.store.receipt import read_receipt
-from asyncslice.store.records import PatientRecord
+from asyncslice.store.records import LabelRecord, PatientRecord
 from asyncslice.store.recovery import Existing
 
 
@@ -144,7 +145,26 @@ def _is_current(record: PatientRecord, cohort: Cohort, known: StoreSettings) -> 
                 return False
         elif may_be_one_hot(label, len(record.fields[name].statistics)) and not label.channels:
             return False
+        elif label_conflict(name, label, known, cohort.ignore_values):
+            return False  # It was out of the catalog when those settings were chosen.
     return True
+
+
+def label_conflict(
+    name: str, label: LabelRecord, settings: StoreSettings, source_ignores: Mapping[str, int]
+) -> str:
+    """Say why a patient's label map would change its sense in this store, if it would."""
+    if name not in source_ignores and (ignore := settings.ignore_values.get(name)) in label.present:
+        return (
+            f"Its {name!r} has the class {ignore}, which is the store's ignore value. Pass "
+            "--overwrite to convert everything anew, with another ignore value."
+        )
+    if name in settings.one_hot and not label.channels:
+        return (
+            f"Its {name!r} has several values, but the store's is one-hot, with a class per "
+            "channel. Correct the file, or pass --overwrite to read classes by value."
+        )
+    return ""
 
 
 def _require_equal_channels(plan: Plan, name: str) -> None:

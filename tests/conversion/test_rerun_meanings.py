@@ -178,6 +178,31 @@ def test_a_dry_run_tells_of_patients_that_would_be_dropped(tmp_path, store):
     assert convert(source, store).warnings == []
 
 
+@pytest.mark.filterwarnings("ignore:Gone from", "ignore:The channels of")
+@pytest.mark.parametrize(
+    ("staying", "returning", "message"),
+    [
+        (classes(), classes() * 85, "the class 255, which is the store's ignore value"),
+        (np.uint8(classes()[..., None] == [1, 2]), classes((*SHAPE, 2)), "the store's is one-hot"),
+    ],
+)
+def test_a_patient_that_returns_must_fit_what_the_store_has_become(
+    tmp_path, store, staying, returning, message
+):
+    source = tmp_path / "in"
+    for patient, label in ("a", staying), ("b", returning):
+        save(source / f"{patient}/ct.nii", noise())
+        save(source / f"{patient}/seg.nii", label)
+    options = {"field": ["image={patient}/ct.nii", "label={patient}/seg.nii"]}
+    convert(source, store, **options)
+    away = (source / "b").rename(tmp_path / "away")
+    convert(source, store, allow_unlabelled=True, **options)
+    away.rename(source / "b")
+    with pytest.raises(ConversionError, match=f"b: .*{message}.*--overwrite"):
+        convert(source, store, allow_unlabelled=True, **options)
+    assert catalog(store).patients == ["a"]
+
+
 def test_a_table_of_attributes_is_added_without_converting(tmp_path, store):
     source = save_pairs(tmp_path / "in", count=2)
     convert(source, store)
