@@ -1,9 +1,9 @@
 """Giving a column of a table its type."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 Cell = str | int | float | bool | None
 # How R, pandas and spreadsheets write a missing number.
@@ -23,6 +23,8 @@ _FLOAT = re.compile(
 _SHORT_DECIMAL = re.compile(r"-?(?=.{1,15}$)(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}([,. '][0-9]{3})+")
 _DOUBTFUL_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_DOUBTFUL_POINT = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_DECIMAL_COMMA = re.compile(r"-?[0-9.]+,([0-9]{1,2}|[0-9]{4,})")
 
 
 def typed_column(cells: list[str]) -> Sequence[Cell]:
@@ -61,6 +63,14 @@ def stray_text(cells: Sequence[Cell]) -> str | None:
     odd = {text for text in set(texts) if not text.isdigit() and typed_column([text]) == [text]}
     strays = [text for text in texts if text in odd]
     return strays[0] if 0 < len(strays) <= len(texts) / 2 else None
+
+
+def doubtful_point(cells: list[str], table: Iterable[str]) -> str | None:
+    """Return a cell such as 1.234, if it may be a thousand since the `table` has decimal commas."""
+    marked = (cell for cell in cells if "." in cell or "," in cell)
+    first = next(marked, "")
+    is_doubtful = all(map(_DOUBTFUL_POINT.fullmatch, chain([first], marked)))
+    return first if is_doubtful and any(map(_DECIMAL_COMMA.fullmatch, table)) else None
 
 
 def _to_float(text: str, decimal_mark: str) -> float | None:

@@ -11,7 +11,7 @@ from itertools import chain, compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncslice.discovery.columns import Cell, stray_text, typed_column
+from asyncslice.discovery.columns import Cell, doubtful_point, stray_text, typed_column
 from asyncslice.discovery.text import read_text
 from asyncslice.errors import ConversionError
 from asyncslice.formats.names import extension
@@ -105,7 +105,8 @@ def type_columns(table: Table, positions: Sequence[int]) -> TypedTable:
     if without_id := [line for line, cell in zip(table.lines, ids, strict=True) if not cell]:
         more = f" and {len(without_id) - 1} more have" if without_id[1:] else " has"
         warnings.append(f"Left out of {table.path}: line {without_id[0]}{more} no patient id.")
-    columns, uses = {}, Counter(table.names)
+    columns: dict[str, Sequence[Cell]] = {}
+    uses = Counter(table.names)
     for position in positions:
         name = table.names[position]
         if position == table.key or not name:
@@ -116,8 +117,9 @@ def type_columns(table: Table, positions: Sequence[int]) -> TypedTable:
         if table.path.name == "participants.tsv":
             # BIDS writes every missing value so, in columns of text too.
             cells = ["" if cell == "n/a" else cell for cell in cells]
-        columns[name] = typed_column(cells)
-        if text := stray_text(columns[name]):
+        doubtful = doubtful_point(cells, chain.from_iterable(table.cells))
+        columns[name] = [cell or None for cell in cells] if doubtful else typed_column(cells)
+        if text := doubtful or stray_text(columns[name]):
             warnings.append(
                 f"The column {name!r} of {table.path} stays text, since {text!r} is not plainly a "
                 "number or a boolean like the others."

@@ -126,6 +126,24 @@ def test_a_column_becomes_numbers_only_without_loss(cells, expected):
     assert repr(typed_column(cells)) == repr(expected or cells)
 
 
+@pytest.mark.parametrize(
+    ("weight", "counts", "expected"),
+    [
+        ("70,5", ["1.045", "61"], ["1.045", "61"]),
+        ("70,5", ["1.045", "6.1"], [1.045, 6.1]),
+        ("70,5", ["1.045", "6,1"], [1045, 6.1]),
+        ("70.5", ["1.045", "61"], [1.045, 61]),
+    ],
+)
+def test_a_point_beside_decimal_commas_may_group_thousands(tmp_path, weight, counts, expected):
+    (path := tmp_path / "t.csv").write_text(
+        f"id;kg;count\na;{weight};{counts[0]}\nb;80;{counts[1]}"
+    )
+    table = read_typed_table(path)
+    assert table.columns == {"kg": [70.5, 80], "count": expected}
+    assert ("stays text, since '1.045'" in str(table.warnings)) == (expected == counts)
+
+
 def test_a_comma_in_a_columns_name_is_not_the_delimiter(tmp_path):
     (path := tmp_path / "t.csv").write_text("Weight, kg;ID\n70,5;a\n80,5;b\n")
     table = read_typed_table(path)
