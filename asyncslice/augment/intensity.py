@@ -5,7 +5,7 @@ carried out by the functions of its name in read/kernel/ and read/reference/inte
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import ClassVar
 
@@ -18,9 +18,8 @@ from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import MAX_SIGMA, STEP_VALUES, step_kind
 
-Fields = str | Sequence[str] | None
 
-
+@dataclass(frozen=True)
 class IntensityStep(Step):
     """A step that draws from a range, for each channel with the probability `per_channel`.
 
@@ -32,15 +31,19 @@ class IntensityStep(Step):
     limits: ClassVar[tuple[float, float]] = (0, 100)
     low: float
     high: float
-    per_channel: float
-    fields: Fields
+    p: float = 1.0
+    per_channel: float = 1.0
+    fields: str | Sequence[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("per_channel", 0, 1)
         self._require_range(*self.limits, (self.low, self.high))
         if self.fields is not None:
-            object.__setattr__(self, "fields", self._field_names())
+            names = as_tuple(self.fields)
+            if not names or not all(isinstance(name, str) for name in names):
+                raise UsageError(f"{self!r}: fields must name image fields, or be None for all.")
+            object.__setattr__(self, "fields", tuple(map(str, names)))
 
     def values(self, own: Array, shared: Array, size: tuple[int, ...]) -> Array:
         """Return the plan's values, from three draws of each channel and three of its sample."""
@@ -58,12 +61,6 @@ class IntensityStep(Step):
             return [between(self.low, self.high, own[:, 0])]
         return [np.interp(own[:, 0], [0, 0.5, 1], [self.low, 1, self.high])]
 
-    def _field_names(self) -> tuple[str, ...]:
-        names = as_tuple(self.fields)
-        if not names or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"{self!r}: fields must name image fields, or be None for all.")
-        return tuple(map(str, names))
-
 
 @dataclass(frozen=True)
 class Noise(IntensityStep):
@@ -75,9 +72,6 @@ class Noise(IntensityStep):
 
     low: float = 0.0
     high: float = 0.1
-    p: float = 1.0
-    per_channel: float = 1.0
-    fields: Fields = None
     kind = step_kind("noise")
     limits = (0, 1e9)
 
@@ -95,9 +89,6 @@ class Blur(IntensityStep):
 
     low: float = 0.5
     high: float = 1.0
-    p: float = 1.0
-    per_channel: float = 1.0
-    fields: Fields = None
     kind = step_kind("blur")
     limits = (0, MAX_SIGMA)
 
@@ -119,10 +110,7 @@ class LowResolution(IntensityStep):
 
     low: float = 0.5
     high: float = 1.0
-    p: float = 1.0
-    per_channel: float = 1.0
     in_plane: InPlane = False
-    fields: Fields = None
     kind = step_kind("low_resolution")
     limits = (0.01, 1)
 
@@ -141,9 +129,6 @@ class Brightness(IntensityStep):
 
     low: float = 0.75
     high: float = 1.25
-    p: float = 1.0
-    per_channel: float = 1.0
-    fields: Fields = None
     kind = step_kind("brightness")
 
 
@@ -157,9 +142,6 @@ class Contrast(IntensityStep):
 
     low: float = 0.75
     high: float = 1.25
-    p: float = 1.0
-    per_channel: float = 1.0
-    fields: Fields = None
     kind = step_kind("contrast")
 
 
@@ -176,10 +158,7 @@ class Gamma(IntensityStep):
 
     low: float = 0.7
     high: float = 1.5
-    p: float = 1.0
-    per_channel: float = 1.0
     invert: bool = False
-    fields: Fields = None
     kind = step_kind("gamma")
     limits = (0.01, 100)
 
@@ -200,9 +179,6 @@ class BiasField(IntensityStep):
 
     low: float = 0.0
     high: float = 0.5
-    p: float = 1.0
-    per_channel: float = 1.0
-    fields: Fields = None
     kind = step_kind("bias_field")
     limits = (0, 2)
 
@@ -227,11 +203,8 @@ class Cutout(IntensityStep):
 
     low: float = 0.1
     high: float = 0.3
-    p: float = 1.0
-    per_channel: float = 1.0
     boxes: int = 4
     value: float = 0.0
-    fields: Fields = None
     kind = step_kind("cutout")
     limits = (0, 1)
 

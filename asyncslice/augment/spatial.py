@@ -21,6 +21,9 @@ _AXES = ("depth", "height", "width")
 class Crop(Step):
     """A random window of the dataset's `size`, in place of the central one.
 
+    A slice or patient that has no voxel to centre on gets any window. A value of `above` that
+    no patient exceeds is refused.
+
     Args:
         foreground: The probability that the window is centred on a labelled voxel: of the sample's
             slice, or after `per_patient` of any. A class is drawn first, so small ones count as
@@ -114,11 +117,7 @@ class Translate(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(ends := as_tuple(self.millimetres)) == 2:
-            object.__setattr__(self, "millimetres", ends)
-            self._require_range(-_MAX_SHIFT, _MAX_SHIFT, ends)
-        else:
-            self._require("millimetres", 0, _MAX_SHIFT)
+        self._require_extent("millimetres", _MAX_SHIFT)
 
     def shifts(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
         """Return a (3, 1) shift in voxels for each row of four draws."""
@@ -162,11 +161,8 @@ class Rotate(LinearStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(ends := as_tuple(self.degrees)) == 2:
-            object.__setattr__(self, "degrees", ends)
-            self._require_range(-360, 360, ends)
-        elif not (isinstance(self.degrees, str) and self.degrees == "auto"):
-            self._require("degrees", 0, 360)
+        if not (isinstance(self.degrees, str) and self.degrees == "auto"):
+            self._require_extent("degrees", 360)
 
     def _matrices(self, uniform: Array, basis: Array, size: tuple[int, ...]) -> Array:
         angles = np.radians(between(*self._range(size), uniform))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
+from asyncslice.checks import as_tuple
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 
@@ -24,6 +25,14 @@ class Step:
 
     def _require(self, name: str, least: float, most: float) -> None:
         self._require_value(name, getattr(self, name), least, most)
+
+    def _require_extent(self, name: str, most: float) -> None:
+        """Check an argument that says how far either way, or is a (low, high) range."""
+        if len(ends := as_tuple(getattr(self, name))) == 2:
+            object.__setattr__(self, name, ends)
+            self._require_range(-most, most, ends)
+        else:
+            self._require(name, 0, most)
 
     def _require_value(self, name: str, value: Any, least: float, most: float) -> None:
         if not isinstance(value, Real) or not least <= float(value) <= most:
@@ -60,8 +69,9 @@ def require_steps(steps: Iterable[Any], taker: str) -> None:
     """Refuse anything but built-in steps."""
     for step in steps:
         if not isinstance(step, Step) or type(step) is Step:
+            shown = f"a {type(step).__name__}" if isinstance(step, tuple | list) else repr(step)
             raise UsageError(
-                f"{taker} takes steps from asyncslice.augment, such as Flip(), not {step!r:.80}. "
+                f"{taker} takes steps from asyncslice.augment, such as Flip(), not {shown:.80}. "
                 "Unpack a list of them with *, and pass a function of your own to dataset.map."
             )
 

@@ -120,19 +120,19 @@ def _joined_windows(parts: Sequence[Part], datasets: Sequence[SliceDataset]) -> 
         tables.append(dataclasses.replace(dataset.windows, patients=patients, selection=selection))
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(table, name) for table in tables])
-        for name in ("patients", "slices", "coordinates", "selection")
+        for name in ("patients", "slices", "points", "tiles", "selection")
         if getattr(tables[0], name) is not None
     }
     columns = {
         name: Column.of(cell for dataset in datasets for cell in _cells(dataset, name))
         for name in {name: 0 for table in tables for name in table.columns}
     }
-    return Windows(**arrays, anchors=tables[0].anchors, columns=columns)
+    return Windows(**arrays, columns=columns)
 
 
 def _cells(dataset: SliceDataset, name: str) -> list[Any]:
     """Return a part's values of a column, which it may have by patient instead, or not at all."""
-    own = dataset.source.attributes(dataset.windows.patients.item(0)) if len(dataset) else {}
+    own = dataset.source.facts(dataset.windows.patients.item(0)).attributes if len(dataset) else {}
     known = name in own or name in dataset.windows.columns
     return dataset.attribute_values(name) if known else [None] * len(dataset)
 
@@ -141,7 +141,7 @@ def _warn_of_replaced_attribute(parts: Sequence[Part]) -> None:
     for part in parts:
         if part.name and len(part.patients):
             patient = part.patients.item(0)
-            own = part.source.attributes(patient).get("dataset")
+            own = part.source.facts(patient).attributes.get("dataset")
             # That of an inner concat lives on in the ids.
             if own is not None and own not in part.source.id_parts(patient)[:-1]:
                 warnings.warn(

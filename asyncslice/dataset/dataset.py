@@ -37,7 +37,6 @@ from asyncslice.sources.function import FunctionSource, Load
 from asyncslice.sources.runner import Runner
 from asyncslice.sources.stored import StoreSource
 from asyncslice.sources.unannotated import mark_unannotated
-from asyncslice.spelling import names_by_value
 from asyncslice.store.store import Location, aopen_store, locate, open_store
 
 if TYPE_CHECKING:
@@ -152,7 +151,7 @@ class SliceDataset(Selection):
         self.source = mark_unannotated(self._mapped, options.unannotated)
         windows = trimmed_windows(self.source, windows) if options.trim else windows
         self.recipe = Recipe(self.source, windows, options)
-        self.options, self.windows = self.recipe.options, windows.with_axes(self.recipe.axes)
+        self.options, self.windows = self.recipe.options, windows
         self._open = OpenPatients(self.source, self.recipe)
         if not self.source.loads_volumes and (options.dtypes or options.pad.given is not None):
             for patient in windows.distinct_patients.tolist():
@@ -256,12 +255,12 @@ class SliceDataset(Selection):
     @property
     def class_names(self) -> dict[int, str]:
         """The first label field's names by value, where the source had them."""
-        return names_by_value(self.source.class_names.get(next(iter(self.source.labels), ""), {}))
+        return dict(label_field(self.source).class_names) if self.source.labels else {}
 
     @property
     def ignore_value(self) -> int | None:
         """The first label field's value for voxels that nobody annotated, if it has one."""
-        return self.source.ignore_values.get(next(iter(self.source.labels), ""))
+        return label_field(self.source).ignore if self.source.labels else None
 
     @property
     def channel_names(self) -> dict[str, list[str]]:
@@ -276,13 +275,13 @@ class SliceDataset(Selection):
 
     def class_values(self, classes: Iterable[Any], field: str | None = None) -> list[int]:
         """Return the label values that some names, wildcards and values stand for."""
-        return class_values(self.source, label_field(self.source, field), classes)
+        return class_values(label_field(self.source, field), classes)
 
     def patient_shapes(self) -> Array | None:
         """Return the height and width of each patient's samples; None if only loading can tell."""
         if self.source.shapes is None and not self.recipe.size:
             return None
-        return self.recipe.slice_shapes(self.source, self.windows.distinct_patients)
+        return self.recipe.grid.slice_shapes(self.source, self.windows.distinct_patients)
 
     def __getitem__(self, index: int) -> Any:
         row = operator.index(index)

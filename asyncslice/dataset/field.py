@@ -1,6 +1,6 @@
 """One field of one patient as outputs of a read plan, which lack only their place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,9 +15,10 @@ from asyncslice.grid import Array
 from asyncslice.read import plan
 from asyncslice.read.plan import CLASS, plain_outputs
 from asyncslice.sources.base import Source
-from asyncslice.sources.classes import require_one_channel
+from asyncslice.sources.classes import label_field
+from asyncslice.sources.labels import label_dtype
 from asyncslice.sources.nonzero import find_nonzero
-from asyncslice.sources.slices import delivered_labels, stored_slices
+from asyncslice.sources.slices import stored_slices
 from asyncslice.sources.stack import Stack
 from asyncslice.statistics import ChannelStatistics, smallest_label_dtype
 
@@ -38,8 +39,8 @@ class Field:
         self, source: Source, recipe: Recipe, patient: int, name: str, stack: Stack, layout: Layout
     ) -> None:
         self.stack, self.layout, options = stack, layout, recipe.options
-        self.is_label = name in source.labels
-        self.refusal = source.label_refusal(patient, name)
+        labels = source.labels.get(name)
+        self.is_label, self.refusal = bool(labels), labels.refusal(patient) if labels else None
         self._source, self._patient, self._name = source, patient, name
         self._what = f"field {name!r} of {layout.name}"
         self.channels = [
@@ -49,20 +50,19 @@ class Field:
         ]
         kind = options.interpolation.get(name, self.is_label)
         self._flags = (_LABEL_FLAGS if self.is_label else _IMAGE_FLAGS)[kind]
-        if self._flags == plan.BY_CLASS:
-            require_one_channel('"linear" interpolation', name, stack.shape[0])
         if options.thick_slices and (axis := layout.thick_axis()) is not None:
             self._flags |= plan.NEAREST_ALONG[axis]
         tables = [] if stack.classes is None else [stack.classes]
-        if recipe.regions and name == source.labels[0]:
-            tables = self._region_tables(recipe.regions.values())
+        if recipe.regions and labels is label_field(source):
+            tables = _region_tables(stack, recipe.regions.values(), labels.ignore)
+            self._flags |= plan.MAP_WINNER
             self.channels *= len(tables)
         self.classes = plan.joined(tables) if tables else np.empty(0, CLASS)
         self._class_count = len(tables[0]) if tables else 0
         self.dtype = recipe.dtypes[name] if name in recipe.dtypes else self._default_dtype()
         self._pad = options.pad.get(name, self.is_label)
-        if self._pad is None and self.is_label:
-            self._pad = float(source.label_padding(patient, name))
+        if self._pad is None and labels:
+            self._pad = float(labels.padding(patient))
         self._kind: Any = np.float64 if self.dtype == np.float64 else np.float32
         self._check_cast()
 
@@ -102,7 +102,7 @@ class Field:
         channel, rule = self.channels[place]
         assert rule
         statistics = partial(self._statistics, channel, rule)
-        return coefficients(rule, statistics, channel, self.stack.shape[0], kind)
+        return coefficients(rule, statistics, channel, kind)
 
     def _statistics(self, channel: int, rule: Rule) -> ChannelStatistics:
         """Return a channel's statistics. Those that a z-score or "minmax" uses are of the box."""
@@ -130,16 +130,6 @@ class Field:
             ends += [values.min(axis=(1, 2)), values.max(axis=(1, 2))]
         by_channel = np.ma.stack(ends, axis=1)
         return [[float(own.min()), float(own.max())] for own in by_channel]
-
-    def _region_tables(self, regions: Iterable[Sequence[int]]) -> list[Array]:
-        """Return a class table for each region: to 1 within it, to 0 outside, and ignore as is."""
-        require_one_channel("regions", self._name, self.stack.shape[0])
-        self._flags |= plan.MAP_WINNER
-        stored = np.union1d(self.stack.distinct_values(), 0).astype(np.int64)
-        classes = delivered_labels(self.stack, stored)
-        outside = np.where(classes == self._source.ignore_values.get(self._name, 0), classes, 0)
-        values = [np.where(np.isin(classes, region), 1, outside) for region in regions]
-        return [np.array([*zip(stored, own, strict=True)], CLASS) for own in values]
 
     def _delivered(self, place: int, value: float) -> float:
         if not self.channels[place][1]:
@@ -190,13 +180,21 @@ class Field:
         if not self.is_label:
             return np.dtype(np.float32)
         if self._class_count:
-            values = [0, *self.classes["delivered"].tolist()]
-            return smallest_label_dtype(min(values), max(values))
+            return label_dtype(self.classes["delivered"].tolist())
         # The source cannot tell all its patients' values, so the type follows the one it loaded.
         if self.stack.dtype.kind == "f":
             return np.dtype(np.int64)
         limits = np.iinfo(self.stack.dtype)
         return smallest_label_dtype(limits.min, limits.max)
+
+
+def _region_tables(stack: Stack, regions: Iterable[list[int]], ignore: int | None) -> list[Array]:
+    """Return a class table for each region: to 1 within it, to 0 outside, and ignore as is."""
+    table = stack.class_table()
+    stored, classes = table["stored"], table["delivered"]
+    outside = np.where(classes == ignore, classes, 0)
+    values = [np.where(np.isin(classes, region), 1, outside) for region in regions]
+    return [np.array([*zip(stored, own, strict=True)], CLASS) for own in values]
 
 
 def _fits(low: float, high: float, integral: bool, dtype: np.dtype[Any]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncslice.checks import require_known
 from asyncslice.dataset.recipe import Recipe
-from asyncslice.dataset.windows import Anchor, Windows
+from asyncslice.dataset.windows import SLICES, Windows, missing_slice
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
@@ -93,23 +93,21 @@ class Histogram:
 
 def foreground_statistics(source: Source, windows: Windows, recipe: Recipe) -> dict[str, Figures]:
     """Return by image field each figure of its one channel, or a list with that of each."""
-    label = label_field(source)
+    labels = label_field(source)
+    label = labels.name
     wanted = recipe.fields and [name for name in recipe.fields if name not in source.labels]
     if wanted == []:
         raise UsageError("foreground_statistics needs an image, but fields has only label maps.")
     histograms: dict[str, list[Histogram]] = {}
     for patient, slices in _slices_to_read(windows, recipe):
-        if source.annotated(patient, label) == ():
+        if labels.annotated(patient) == ():
             continue
         stacks = source.open(patient, wanted and [*wanted, label])
         where = f"patient {source.patients[patient]!r}"
         require_known("label field", label, stacks, where)
-        counts = patient_counts(source, patient, label, stacks[label])
+        counts = patient_counts(labels, patient, stacks[label])
         if slices is not None and slices[-1] >= counts.depth:
-            raise UsageError(
-                f"Slice {slices[-1]} was asked of {where}, which has slices 0 to "
-                f"{counts.depth - 1}. Correct the dataset's slices."
-            )
+            raise missing_slice(source.patients[patient], slices[-1], counts.depth)
         labelled = np.intersect1d(counts.slices, counts.slices if slices is None else slices)
         positions = counts.depth - 1 - labelled[::-1] if stacks[label].flipped else labelled
         images = {name: stack for name, stack in stacks.items() if name not in source.labels}
@@ -153,7 +151,7 @@ def _slices_to_read(windows: Windows, recipe: Recipe) -> Iterator[tuple[int, Arr
     """Yield each patient with its distinct slices, or with None if its windows cover them all."""
     for rows in group_by(windows.patients):
         patient = windows.patients.item(rows[0])
-        if recipe.axes == 3 and Anchor.SLICE not in windows.anchors:
+        if recipe.axes == 3 and windows.noun != SLICES:
             yield patient, None
         elif windows.selection is None:
             yield patient, np.unique(windows.slices[rows])

@@ -15,7 +15,7 @@ from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import MAX_SIDE
 from asyncslice.sources.base import Source
-from asyncslice.statistics import Box
+from asyncslice.sources.nonzero import find_nonzero
 
 Spacing = tuple[float | None, float | None, float | None]
 
@@ -37,6 +37,25 @@ LAYOUT = np.dtype(
         ("affine", "f8", (4, 4)),
     ]
 )
+
+
+class Grid(NamedTuple):
+    """The options that decide a patient's `Layout`. Without a `size`, each slice keeps its own."""
+
+    size: tuple[int, ...]
+    spacing: Spacing | None
+    resize: tuple[int, ...] | int | None
+    trim: str | None
+    extent: str | None
+
+    def slice_shapes(self, source: Source, patients: Array) -> Array:
+        """Return the height and width of some patients' samples. The source must know shapes."""
+        if self.size:
+            return np.broadcast_to(self.size[-2:], (len(patients), 2))
+        if source.shapes is not None and not (self.spacing or self.resize or self.trim):
+            return source.shapes[patients]
+        sizes = [Layout(source, patient, self).size[1:] for patient in patients.tolist()]
+        return np.array(sizes, np.int64).reshape(-1, 2)
 
 
 class MedianSpacing(NamedTuple):
@@ -67,6 +86,9 @@ class Layout:
 
     Voxel j of the resampled grid lies at `origin + (j + 0.5) * step - 0.5 + shift` in the stack.
 
+    Args:
+        shape: That of the patient's stacks, which a source may tell only by loading.
+
     Attributes:
         origin, stored: The first voxel and the shape of the part of the stack that is the patient.
         resampled: The shape of that part at the dataset's spacing.
@@ -75,29 +97,22 @@ class Layout:
         start: Where the central window of that size begins in the resampled grid.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        patient: int,
-        stored: Sequence[int],
-        spacing: Spacing | None,
-        resize: tuple[int, ...] | int | None,
-        size: tuple[int, ...],
-        box: Box | None = None,
-        keep_extent: bool = False,
-    ) -> None:
+    def __init__(self, source: Source, patient: int, grid: Grid, shape: Sequence[int] = ()) -> None:
+        shape = shape or source.geometry(patient).stack_shape(str(source.plane))
+        size, spacing, resize = grid.size, grid.spacing, grid.resize
+        box = find_nonzero(source, patient).box if grid.trim else [(0, side) for side in shape]
         self._source, self._patient = source, patient
-        self.positions = range(stored[0])[:: -1 if source.is_flipped(patient) else 1]
-        self.origin, ends = np.transpose(box or [(0, side) for side in stored])
+        self.positions = range(shape[0])[:: -1 if source.is_flipped(patient) else 1]
+        self.origin, ends = np.transpose(box)
         self.stored = self.resampled = ends - self.origin
-        self.is_trimmed = self.stored.tolist() != list(stored)
+        self.is_trimmed = self.stored.tolist() != list(shape)
         self.step, self.shift = np.ones(3), np.zeros(3)
         if spacing:
             self._respace(spacing)
         elif resize:
             self._resize(resize)
         self._unrounded_step = self.step
-        if spacing and keep_extent:
+        if spacing and grid.extent:
             self.step, self.shift = self.stored / self.resampled, np.zeros(3)
         own = [resize] * 2 if isinstance(resize, int) else self.resampled[1:].tolist()
         self.size = np.array([1, *(size or own)][-3:])

@@ -68,7 +68,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
 
 
 def coefficients(
-    rule: Rule, statistics: Callable[[], ChannelStatistics], channel: int, channels: int, kind: Any
+    rule: Rule, statistics: Callable[[], ChannelStatistics], channel: int, kind: Any
 ) -> tuple[float, float, float, float]:
     """Return the plan's offset, range, low and high, for arithmetic in the type `kind`.
 
@@ -76,11 +76,6 @@ def coefficients(
         statistics: Gives those of the channel, which may have to be computed.
     """
     if isinstance(rule, ClippedZScore):
-        if len(rule.mean) not in (1, channels):
-            raise UsageError(
-                f"normalize has statistics of {len(rule.mean)} channels, but the field has "
-                f"{channels}. Compute them on data with the same channels."
-            )
         low, high, mean, std = (kind(figures[channel % len(figures)]) for figures in rule)
         std = std or kind(1)
         return float(mean), float(std), float((low - mean) / std), float((high - mean) / std)

@@ -11,6 +11,7 @@ from asyncslice.dataset.field import Field
 from asyncslice.dataset.foreground import LabelledVoxels, VoxelsWhere, is_above
 from asyncslice.dataset.layout import MAX_VOLUME_VOXELS, Layout, central_start, require_voxels
 from asyncslice.dataset.recipe import Recipe
+from asyncslice.dataset.steps import searched_field
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import NEIGHBOURS, Plan, joined
@@ -66,18 +67,21 @@ class Patient:
         self.held_bytes = sum(stack.held_bytes for stack in self.stacks)
         self.fields: dict[tuple[str, ...], dict[str, Field]] = {}
         self._layouts: dict[tuple[str, ...], Layout] = {}
+        channels = {name: stack.shape[0] for name, stack in self._stacks.items()}
         for path, view in recipes.items():
             if view.fields is None:
-                view.check_names(source, self._stacks)
-            layout = view.layout(source, number, self.stacks[0].shape[1:])
+                view.check_names(source, channels)
+            for name, count in channels.items() - (source.fields or {}).items():
+                view.check_channels(source, name, count)  # Only loading has told of these.
+            layout = Layout(source, number, view.grid, self.stacks[0].shape[1:])
             self._layouts[path] = layout
             self.fields[path] = {
                 name: Field(source, view, number, name, self._stacks[name], layout)
                 for name in view.fields or self._stacks
             }
-        known = source.attributes_with_labelled(number) if recipe.attributes else {}
-        self.attributes = {name: known[name] for name in recipe.attributes if name in known}
-        self.instance_numbers = source.instance_numbers(number) if recipe.attributes else None
+        facts = source.facts(number)
+        self.attributes = facts.attributes_with_labelled if recipe.attributes else {}
+        self.instance_numbers = facts.instance_numbers
         self.layout = self._layouts[()]
         self.arrays: tuple[ArraySpec, ...] = ()
         self.classes = joined([field.classes for field in self._delivered_fields()])
@@ -98,18 +102,19 @@ class Patient:
         name, stack = self._searched()
         if self._recipe.crop and (above := self._recipe.crop.above) is not None:
             return VoxelsWhere(stack, self.layout, partial(is_above, stack, above))
-        counts = patient_counts(self._source, self.number, name, stack)
+        counts = patient_counts(self._source.labels[name], self.number, stack)
         return LabelledVoxels(stack, self.layout, counts, self._recipe.crop_classes)
 
     @cached_property
     def annotated(self) -> VoxelsWhere:
         """The voxels whose label is not the ignore value."""
         name, stack = self._searched()
-        ignored = [self._source.ignore_values[name]] if name in self._source.ignore_values else []
+        ignored = [] if (ignore := self._source.labels[name].ignore) is None else [ignore]
         return VoxelsWhere(stack, self.layout, lambda pixels: ~class_mask(stack, pixels, ignored))
 
     def _searched(self) -> tuple[str, Stack]:
-        name = _searched_field(self._source, self._recipe, self._recipe.fields or (*self._stacks,))
+        assert self._recipe.crop
+        name = searched_field(self._source, self._recipe.crop, self._recipe.fields or self._stacks)
         if name not in self._stacks:
             raise UsageError(
                 f"Patient {self.id!r} has no field {name!r} for Crop to centre on. Use "
@@ -192,21 +197,13 @@ def _window_outputs(recipe: Recipe, matrix: Array, field: Field) -> tuple[Array,
 
 def _fields_to_open(source: Source, recipe: Recipe) -> tuple[str, ...] | None:
     """Return the fields of all views and the one that `Crop` searches; None for all there are."""
-    if recipe.fields is None:
+    views = recipe, *recipe.views.values()
+    if any(view.fields is None for view in views):
         return None
-    names = [name for view in (recipe, *recipe.views.values()) for name in view.fields or ()]
-    if any(view.fields is None for view in recipe.views.values()):
-        return None
+    names = [name for view in views for name in view.fields or ()]
     if recipe.crop and (recipe.crop.centred_share or recipe.crop.annotated):
-        names.append(_searched_field(source, recipe, recipe.fields))
+        names.append(searched_field(source, recipe.crop, recipe.fields or ()))
     return tuple(dict.fromkeys(names))
-
-
-def _searched_field(source: Source, recipe: Recipe, fields: tuple[str, ...]) -> str:
-    if recipe.crop and recipe.crop.above is None:
-        return source.labels[0]
-    images = (name for name in (*fields, *(source.fields or ())) if name not in source.labels)
-    return next(images, "image")
 
 
 class OpenPatients:

@@ -11,7 +11,7 @@ from asyncslice.dataset.foreground import Search, draw_voxels
 from asyncslice.dataset.layout import resampled_voxels
 from asyncslice.dataset.patient import Patient
 from asyncslice.dataset.recipe import Recipe
-from asyncslice.dataset.windows import Anchor, Windows
+from asyncslice.dataset.windows import Windows
 from asyncslice.grid import Array
 from asyncslice.sources.runner import Runner
 
@@ -32,14 +32,13 @@ def window_starts(
         positions: Those of the windows' slices.
     """
     size, central, room = layouts["size"], layouts["start"], layouts["resampled"] - layouts["size"]
-    if windows.coordinates is not None:
-        coordinates = windows.coordinates.take(rows, axis=0)
-        if Anchor.START in windows.anchors:
-            return coordinates.astype(np.int64)
-        return np.asarray(resampled_voxels(layouts, coordinates) - size // 2)
+    if windows.tiles is not None:
+        return windows.tiles.take(rows, axis=0).astype(np.int64)
+    if windows.points is not None:
+        return np.asarray(resampled_voxels(layouts, windows.points.take(rows, axis=0)) - size // 2)
     # The range of starts at which a window is padded only where the patient is the smaller.
     low, high = np.where(room > 0, 0, central), np.where(room > 0, room, central)
-    on_slice = np.array([anchor is Anchor.SLICE for anchor in windows.anchors])
+    on_slice = np.array([windows.selection is None or recipe.axes == 2, False, False])
     held = resampled_voxels(layouts, np.array(positions)[:, None]).clip(0, layouts["resampled"] - 1)
     starts: Array = np.where(on_slice, np.clip(held - size // 2, low, high), central)
     if not (crop := recipe.crop):

@@ -15,7 +15,7 @@ from asyncslice.dataset.layout import LAYOUT, central_slices
 from asyncslice.dataset.patient import ArraySpec, Patient, Template
 from asyncslice.dataset.placement import sample_affines, sample_matrices, view_starts, window_starts
 from asyncslice.dataset.recipe import INSTANCE_NUMBER, Recipe
-from asyncslice.dataset.windows import Windows
+from asyncslice.dataset.windows import Windows, missing_slice
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.read.plan import MAX_DISPLACEMENT, OUTPUT, STEP, Plan, joined
@@ -192,10 +192,7 @@ def _positions(
     for row, patient, index, positions in zip(rows, patients, slices, stacks, strict=True):
         if index >= len(positions):
             runner.progress[0] = row
-            raise UsageError(
-                f"Slice {index} was asked of {patient.layout.name}, which has slices 0 to "
-                f"{len(positions) - 1}. Correct the dataset's slices."
-            )
+            raise missing_slice(patient.id, index, len(positions))
     return [*map(getitem, stacks, slices)]
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncslice.checks import listing, require_known
+from asyncslice.checks import listing, one_of, require_known
 from asyncslice.dataset.columns import Column
 from asyncslice.dataset.slice_table import patient_numbers
-from asyncslice.dataset.windows import Anchor, Windows, require_count, require_slices
+from asyncslice.dataset.windows import Windows, require_count, require_slices
 from asyncslice.errors import AsyncSliceWarning, UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
@@ -29,8 +29,7 @@ def point_windows(
 ) -> Windows:
     """Return a window for each row of `table` whose patient is among those of `slices`."""
     require_slices(slices, "at")
-    if not (isinstance(space, str) and (space := space.lower()) in SPACES):
-        raise UsageError(f"space must be one of {listing(SPACES)}, not {space!r}.")
+    space = one_of("space", SPACES, space.lower() if isinstance(space, str) else space)
     if not isinstance(columns, Mapping | None):
         raise UsageError(f"columns must be a dict, as in {{'x': 'coordX'}}, not {columns!r}.")
     for role in columns or ():
@@ -61,7 +60,7 @@ def point_windows(
             + (f"All would fit with {remedy}." if fitting else "No other space fits them all.")
         )
     attributes = {name: Column.of(cells).take(kept) for name, cells in rows.others.items()}
-    return Windows(patients, indices, (Anchor.POINT,) * 3, coordinates, columns=attributes)
+    return Windows(patients, indices, points=coordinates, columns=attributes)
 
 
 class _Rows:

@@ -17,6 +17,7 @@ from asyncslice.drawing.montage import Panel, draw_montage, make_upright
 from asyncslice.drawing.values import default_window, spread, to_classes, to_grey
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
+from asyncslice.sources.classes import label_field
 from asyncslice.statistics import channel_statistics
 from asyncslice.tensors import as_numpy
 
@@ -48,8 +49,9 @@ def draw_samples(dataset: "SliceDataset", opened: OpenPatients, n: int) -> Image
             samples.append(list(islice(drawing.panels(_entry(sample, path)), _MOST_PANELS)))
     abreast = max(_COLUMNS // max(map(len, samples)), 1)
     rows = [[*chain(*samples[at : at + abreast])] for at in range(0, len(samples), abreast)]
-    regions = {str(number): name for number, name in enumerate(dataset.recipe.regions, 1)}
-    return draw_montage(rows, regions or dataset.source.class_names.get(drawing.label, {}))
+    labels = dataset.source.labels.get(drawing.label)
+    names = dict(enumerate(dataset.regions, 1)) or (labels.class_names if labels else {})
+    return draw_montage(rows, {str(value): name for value, name in names.items()})
 
 
 def _entry(sample: Any, path: tuple[str, ...]) -> Any:
@@ -66,7 +68,7 @@ def _choose(dataset: "SliceDataset", n: int) -> Iterator[int]:
     for patient, count in Counter(windows.patients[picks].tolist()).items():
         rows = np.flatnonzero(windows.patients == patient)
         if source.labels and not source.loads_volumes:
-            counts = source.class_counts(patient, source.labels[0])
+            counts = label_field(source).counts(patient)
             labelled = rows[np.isin(windows.slices[rows], counts.slices)]
             rows = labelled if len(labelled) >= count else rows
         yield from spread(rows.tolist(), count)
@@ -126,15 +128,14 @@ class _Drawing:
 
     def _classes(self, labels: Array) -> Array:
         stack = self.fields[self.label].stack
-        one_hot = stack.one_hot
+        one_hot, ignore = stack.one_hot, self.dataset.source.labels[self.label].ignore
         if self.recipe.regions and len(labels) == len(self.recipe.regions):
-            ignore = self.dataset.source.ignore_values.get(self.label)
             last = ((labels == 1) * np.arange(1, len(labels) + 1).reshape(-1, 1, 1, 1)).max(axis=0)
             return to_classes(np.where(labels[:1] > 1, labels[:1], last), ignore, None)
         if len(labels) != stack.shape[0]:  # A transform has encoded or decoded them.
             first = 0 if labels.any(0).all() else 1
             one_hot = tuple(range(first, first + len(labels))) if len(labels) > 1 else None
-        return to_classes(labels, self.dataset.source.ignore_values.get(self.label), one_hot)
+        return to_classes(labels, ignore, one_hot)
 
     def _channels(self, name: str, image: Array) -> Iterator[_Channel]:
         context, count = self.recipe.options.context, len(self.fields[name].channels)

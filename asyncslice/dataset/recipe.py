@@ -1,6 +1,6 @@
 """A dataset's options, checked against its source and worked out."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,15 +10,27 @@ import numpy as np
 from asyncslice.augment import Crop, Elastic
 from asyncslice.augment.intensity import IntensityStep
 from asyncslice.checks import listing, require_known
-from asyncslice.dataset.layout import MAX_SAMPLE_VOXELS, Layout, median_spacing, require_voxels
-from asyncslice.dataset.normalization import ZSCORE_NONZERO, Rule
+from asyncslice.dataset.layout import (
+    MAX_SAMPLE_VOXELS,
+    Grid,
+    Layout,
+    median_spacing,
+    require_voxels,
+)
+from asyncslice.dataset.normalization import ZSCORE_NONZERO, ClippedZScore, Rule
 from asyncslice.dataset.options import LargestSize, Options, View
-from asyncslice.dataset.steps import NumberedStep, check_steps, foreground_classes, number_steps
-from asyncslice.dataset.windows import Anchor, Windows
+from asyncslice.dataset.steps import (
+    NumberedStep,
+    check_steps,
+    foreground_classes,
+    number_steps,
+    require_voxel_above,
+)
+from asyncslice.dataset.windows import Windows
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.sources.base import Source
-from asyncslice.sources.classes import find_regions, require_one_channel, tells_sides_apart
+from asyncslice.sources.classes import find_regions, label_field, tells_sides_apart
 from asyncslice.sources.nonzero import find_nonzero
 
 RESERVED = ("patient", "slice")
@@ -55,11 +67,11 @@ class Recipe:
         patients = windows.distinct_patients
         self.options = options = _settled(source, patients, options)
         self.views: dict[str, Recipe] = {}
-        self.fields = options.fields or source.fields
-        self.size, self.spacing = _grid(options)
-        if options.views and not self.size:  # The first view's window stands for the dataset's.
-            self.size, self.spacing = _grid(_view_options(options, options.views[0][1]))
-        self.grid = self.size, self.spacing, options.resize, options.trim, options.extent
+        self.fields = options.fields or tuple(source.fields or ()) or None
+        self.grid = _grid(options)
+        if options.views and not self.grid.size:  # The first view's stands for the dataset's.
+            self.grid = _grid(_view_options(options, options.views[0][1]))
+        self.size, self.spacing = self.grid.size, self.grid.spacing
         self.axes = max(len(self.size), 2)
         self.regions = find_regions(source, options.regions)
         is_sided = partial(tells_sides_apart, source, self.regions)
@@ -69,10 +81,11 @@ class Recipe:
         self.crop_classes = foreground_classes(source, self.crop, self.regions)
         self.attributes, self.geometry = _attributes(source, windows, options.attributes)
         self.dtypes = dict(options.dtypes or {})
+        self._reserved = RESERVED if windows.tiles is None else (*RESERVED, "tile")
         self._check(source, windows)
         for name in self.fields or ():
             is_open = name in source.labels and name not in self.dtypes
-            if is_open and (known := source.label_dtype(name)) is not None:
+            if is_open and (known := source.labels[name].dtype()) is not None:
                 self.dtypes[name] = known
         for number, (name, view) in enumerate(options.views, 1):
             recipe = Recipe(source, windows, _view_options(options, view), self.steps, number)
@@ -81,34 +94,27 @@ class Recipe:
         is_central = windows.coordinates is None and self.axes == 2
         self.is_plain = is_central and not (self.steps or self.geometry or self.views)
         self.is_random = any(view.steps for view in self.delivered.values())
-        self.may_leave_patient = bool(self.steps or view_number) or Anchor.POINT in windows.anchors
+        self.may_leave_patient = bool(self.steps or view_number) or windows.points is not None
 
     @property
     def delivered(self) -> dict[tuple[str, ...], "Recipe"]:
         """The recipes whose fields a sample holds, by the keys that lead to them."""
         return {(name,): view for name, view in self.views.items()} or {(): self}
 
-    def region_order(self, source: Source) -> list[int] | None:
+    def region_order(self, source: Source) -> list[int]:
         """Return dataset.json's class for each of the `regions`, if those are dataset.json's."""
-        field = source.labels[0]
-        described = [set(classes) for classes in source.regions.get(field, {}).values()]
-        is_same = described == list(map(set, self.regions.values()))
-        return list(source.regions_class_order.get(field, ())) or None if is_same else None
+        labels = label_field(source)
+        is_same = [*map(set, labels.regions.values())] == [*map(set, self.regions.values())]
+        return list(labels.regions_class_order) if is_same else []
 
-    def layout(self, source: Source, patient: int, shape: Sequence[int] | None = None) -> Layout:
-        """Return a patient's grids. Give its stack's `shape` if the source has to load."""
-        return _layout(source, patient, shape, self.options, self.size, self.spacing)
+    def layout(self, source: Source, patient: int) -> Layout:
+        """Return a patient's grids. The source must know shapes."""
+        return Layout(source, patient, self.grid)
 
     def volume_shape(self, layout: Layout) -> Array:
         """Return a whole patient's shape: resampled, and square if `resize` asks for that."""
         resize, shape = self.options.resize, layout.resampled
         return np.array([shape[0], resize, resize]) if isinstance(resize, int) else shape
-
-    def slice_shapes(self, source: Source, patients: Array) -> Array:
-        """Return the height and width of some patients' samples. The source must know shapes."""
-        if self.size:
-            return np.broadcast_to(self.size[-2:], (len(patients), 2))
-        return _slice_shapes(source, patients, self.options)
 
     def rules(self, source: Source, field: str, channel: int) -> tuple[Rule, ...] | None:
         """Return how a channel is normalised. Each rule makes a channel of the sample."""
@@ -117,15 +123,11 @@ class Recipe:
         rules: tuple[Rule, ...] | None = self.options.normalize.get(field, is_label, *keys)
         return rules
 
-    def check_names(self, source: Source, fields: Iterable[str]) -> None:
-        """Refuse options for fields that do not exist, and keys that a sample would hold twice."""
-        fields, where, options = tuple(fields), source.name, self.options
-        for name in (
-            *(self.fields or ()),
-            *options.pad.named,
-            *options.interpolation.named,
-            *self.dtypes,
-        ):
+    def check_names(self, source: Source, fields: Mapping[str, int]) -> None:
+        """Refuse options for fields or channels that do not exist, and keys that come twice."""
+        where, options = source.name, self.options
+        by_field = options.pad.named | options.interpolation.named | self.dtypes
+        for name in (*(self.fields or ()), *by_field):
             require_known("field", name, fields, where)
         images = [name for name in fields if name not in source.labels]
         for numbered in self.intensity_steps:
@@ -136,15 +138,35 @@ class Recipe:
         for name in options.normalize.named:
             if type(name) is not int:
                 require_known(kind, name, (*fields, *channels), where)
-            elif name < 0 or all(0 < (source.channel_count(f) or 0) <= name for f in images):
+            elif name < 0 or all(fields[image] <= name for image in images):
                 raise UsageError(f"normalize names channel {name}, which no image of {where} has.")
         arrays = [name for name, _ in options.views] or [*(self.fields or fields), *self.geometry]
-        keys = [*arrays, *self.attributes, *RESERVED]
+        keys = [*arrays, *self.attributes, *self._reserved]
         if twice := {key for key in keys if keys.count(key) > 1}:
             raise UsageError(
                 f"A sample from {where} would hold {listing(sorted(twice))} twice. Fields, views "
-                f"and attributes need names of their own, other than {listing(RESERVED)}."
+                f"and attributes need names of their own, other than {listing(self._reserved)}."
             )
+
+    def check_channels(self, source: Source, field: str, count: int) -> None:
+        """Refuse options that do not fit a field's number of channels."""
+        by_value = {
+            "regions": bool(self.regions) and field == label_field(source).name,
+            '"linear" interpolation': self.options.interpolation.named.get(field) == "linear",
+        }
+        for option, is_given in by_value.items():
+            if is_given and count > 1 and field in source.labels:
+                raise UsageError(
+                    f"{option} needs a label map with one value for each voxel, but {field!r} has "
+                    f"{count} channels. Leave it out, or save the classes in one channel."
+                )
+        for channel in range(count) if field in (self.fields or [field]) else ():
+            for rule in self.rules(source, field, channel) or ():
+                if isinstance(rule, ClippedZScore) and len(rule.mean) not in (1, count):
+                    raise UsageError(
+                        f"normalize has statistics of {len(rule.mean)} channels, but {field!r} of "
+                        f"{source.name} has {count}. Compute them on data with the same channels."
+                    )
 
     def check_readable(self, windows: Windows) -> None:
         """Refuse what is complete only after a further call, which may come in either order."""
@@ -155,7 +177,7 @@ class Recipe:
                 f"resize={resize} stretches a whole patient, but the dataset holds "
                 f"{windows.noun}. Use dataset.per_patient(), or resize=(height, width)."
             )
-        if Anchor.POINT in windows.anchors and not self.size:
+        if windows.points is not None and not self.size:
             raise UsageError("at needs the windows' size: use with_options(size=...).")
 
     def _check(self, source: Source, windows: Windows) -> None:
@@ -163,13 +185,12 @@ class Recipe:
         check_steps(source, [numbered.step for numbered in self.steps], self.size)
         if source.fields is not None:
             self.check_names(source, source.fields)
+            for name, count in source.fields.items():
+                self.check_channels(source, name, count)
         if labels := [name for name in source.labels if options.normalize.named.get(name)]:
             raise UsageError(f"{listing(labels)} is a label map, which cannot be normalised.")
         if labels := [n for n in source.labels if options.interpolation.named.get(n) == "area"]:
             raise UsageError(f'{listing(labels)} is a label map: use "nearest" or "linear" for it.')
-        for name in source.labels:
-            if options.interpolation.named.get(name) == "linear":
-                require_one_channel('"linear" interpolation', name, source.channel_count(name))
         if options.context and self.axes == 3:
             raise UsageError("context is for slices. A 3D size has its neighbours already.")
         stacked = (2 * options.context + 1, *self.size)
@@ -187,20 +208,17 @@ class Recipe:
                 f"Crop and {method} both choose the window. Use only one of them; Translate "
                 "shifts a window."
             )
-        keys = (*(dict(options.views) or self.fields or ()), *self.attributes)
-        if windows.tiles is not None and "tile" in keys:
-            raise UsageError(
-                f'A sample of {source.name} would hold "tile" twice. Rename the other.'
-            )
+        if self.crop and self.crop.above is not None:
+            require_voxel_above(source, self.crop, self.fields)
         rules = [options.normalize.images, *options.normalize.named.values()]
         if any(ZSCORE_NONZERO in own for own in rules if own) and not source.loads_volumes:
             for patient in patients:
                 find_nonzero(source, patient)  # Now, so that the workers need not each find it.
-        if patients and self.geometry:
+        if patients and (self.geometry or self.spacing):
             source.geometry(patients[0])  # Refuse now a source that has none.
-        if self.spacing or (options.resize and source.shapes is not None):
+        if source.shapes is not None and (self.spacing or options.resize):
             for patient in patients:
-                source.geometry(patient) if source.shapes is None else self.layout(source, patient)
+                self.layout(source, patient)
 
     def steps_on(self, source: Source, field: str) -> list[NumberedStep]:
         """Return the intensity steps that change a field."""
@@ -221,7 +239,7 @@ class Recipe:
         if view.spacing != self.spacing and not view.size:
             raise UsageError(f"The view {name!r} has a spacing of its own, so it needs a size.")
         moves = any(not isinstance(s.step, IntensityStep) for s in view.steps[len(self.steps) :])
-        differs = moves or (view.size, view.spacing) != (self.size, self.spacing)
+        differs = moves or view.grid != self.grid
         if differs and any(isinstance(numbered.step, Elastic) for numbered in self.steps):
             raise UsageError(
                 f"Elastic deforms one window, but the view {name!r} has a grid or spatial steps of "
@@ -243,7 +261,8 @@ def _settled(source: Source, patients: Array, options: Options) -> Options:
                 f'size="max" needs every slice shape, which {source.name} tells only by loading. '
                 "Give size=(height, width), or convert the scans to a store."
             )
-        largest = _slice_shapes(source, patients, options).max(axis=0, initial=1)
+        shapes = _grid(replace(options, size=())).slice_shapes(source, patients)
+        largest = shapes.max(axis=0, initial=1)
         options = replace(options, size=LargestSize(largest.tolist()))
     views = [
         (name, view.settled(_settled(source, patients, _view_options(options, view))))
@@ -252,15 +271,14 @@ def _settled(source: Source, patients: Array, options: Options) -> Options:
     return replace(options, views=tuple(views))
 
 
-def _grid(options: Options) -> tuple[tuple[int, ...], Any]:
-    """Return a sample's size and spacing."""
+def _grid(options: Options) -> Grid:
     size, spacing, resize = options.size, options.spacing, options.resize
     if spacing and resize:
         raise UsageError("spacing and resize both set the voxel size. Give only one of them.")
     if isinstance(resize, tuple) and len(resize) == 3:
         if len(size) == 2:
             raise UsageError(f"resize={resize} gives 3D samples, but size={size} is a slice's.")
-        return size or resize, None
+        size = size or resize
     if spacing and len(size) != 3:
         if spacing[0] and not (options.has_median_spacing or (options.views and not size)):
             raise UsageError(
@@ -268,27 +286,7 @@ def _grid(options: Options) -> tuple[tuple[int, ...], Any]:
                 "Give spacing=(height, width), or size=(depth, height, width) for patches."
             )
         spacing = (None, *spacing[1:])
-    return size, spacing
-
-
-def _layout(
-    source: Source, patient: int, shape: Any, options: Options, size: Any, spacing: Any
-) -> Layout:
-    if shape is None:
-        assert source.depths is not None and source.shapes is not None
-        shape = [source.depths.item(patient), *source.shapes[patient].tolist()]
-    box = find_nonzero(source, patient).box if options.trim else None
-    return Layout(source, patient, shape, spacing, options.resize, size, box, bool(options.extent))
-
-
-def _slice_shapes(source: Source, patients: Array, options: Options) -> Array:
-    """Return the height and width of some patients' resampled slices."""
-    assert source.shapes is not None
-    if not (options.spacing or options.resize or options.trim):
-        return source.shapes[patients]
-    spacing = options.spacing and (None, *options.spacing[1:])
-    sizes = [_layout(source, p, None, options, (), spacing).size[1:] for p in patients.tolist()]
-    return np.array(sizes, np.int64).reshape(-1, 2)
+    return Grid(size, spacing, resize, options.trim, options.extent)
 
 
 def _attributes(
@@ -297,9 +295,10 @@ def _attributes(
     """Split the attribute names that samples request into plain values and built-in arrays."""
     known = [*windows.columns]
     if wanted and len(windows):
-        known += source.attributes_with_labelled(windows.patients.item(0))
+        known += source.facts(windows.patients.item(0)).attributes_with_labelled
         patients = windows.distinct_patients.tolist() if INSTANCE_NUMBER in wanted else []
-        known += [INSTANCE_NUMBER] if any(map(source.instance_numbers, patients)) else []
+        if any(source.facts(patient).instance_numbers for patient in patients):
+            known.append(INSTANCE_NUMBER)
     geometry = tuple(name for name in wanted if name in BUILT_IN and name not in known)
     attributes = tuple(name for name in wanted if name not in geometry)
     for name in attributes if len(windows) else ():

@@ -12,7 +12,7 @@ from asyncslice.dataset.recipe import INSTANCE_NUMBER
 from asyncslice.dataset.windows import Windows
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
-from asyncslice.sources.base import Source
+from asyncslice.sources.base import PatientFacts, Source
 from asyncslice.sources.classes import class_values, label_field
 from asyncslice.store.counts import ClassCounts
 
@@ -32,7 +32,7 @@ class Classes(tuple[int, ...]):
         return tuple, (tuple(self),)
 
 
-class _PatientFacts:
+class _Shared:
     """What the records of one patient's samples share. Each fact is found when it is asked for."""
 
     def __init__(self, source: Source, windows: Windows, samples: Array, lookup: Lookup) -> None:
@@ -44,30 +44,26 @@ class _PatientFacts:
         self.id = source.patients[self.number]
 
     @cached_property
-    def attributes(self) -> Mapping[str, Any]:
-        return self._source.attributes(self.number)
+    def facts(self) -> PatientFacts:
+        return self._source.facts(self.number)
 
     @cached_property
     def columns(self) -> dict[str, list[Any]]:
         columns = {name: own.cells(self.samples) for name, own in self._windows.columns.items()}
-        numbers = self._source.instance_numbers(self.number)
-        if numbers and self.slices is not None and INSTANCE_NUMBER not in self.attributes:
+        numbers = self.facts.instance_numbers
+        if numbers and self.slices is not None and INSTANCE_NUMBER not in self.facts.attributes:
             columns.setdefault(INSTANCE_NUMBER, [numbers[index] for index in self.slices.tolist()])
         return columns
 
     @cached_property
     def labels(self) -> ClassCounts:
-        return self._source.class_counts(self.number, label_field(self._source))
-
-    @cached_property
-    def labelled(self) -> bool:
-        return self._source.labelled(self.number)
+        return label_field(self._source).counts(self.number)
 
     @cached_property
     def annotated(self) -> Classes:
-        source, field = self._source, label_field(self._source)
-        masks = source.annotated(self.number, field)
-        return self.classes(source.classes(field) if masks is None else filter(None, masks))
+        labels = label_field(self._source)
+        masks = labels.annotated(self.number)
+        return self.classes(labels.classes if masks is None else filter(None, masks))
 
     def classes(self, values: Iterable[int]) -> Classes:
         classes = Classes(values)
@@ -91,26 +87,28 @@ class Record(Mapping[str, Any]):
         annotated: The classes that the patient's label map was made to show, like `classes`.
     """
 
-    def __init__(self, facts: _PatientFacts, place: int | None) -> None:
-        self._facts = facts
+    def __init__(self, shared: _Shared, place: int | None) -> None:
+        self._shared = shared
         self._place = place
-        self._slice = None if place is None or facts.slices is None else facts.slices.item(place)
+        self._slice = None if place is None or shared.slices is None else shared.slices.item(place)
 
     def __getitem__(self, key: str) -> Any:
-        facts, place = self._facts, self._place
+        shared, place = self._shared, self._place
         if key == "patient":
-            return facts.id
+            return shared.id
         if key == "slice" and self._slice is not None:
             return self._slice
-        if key in facts.columns:
-            return shared_value(facts.columns[key]) if place is None else facts.columns[key][place]
+        if key in shared.columns:
+            return (
+                shared_value(shared.columns[key]) if place is None else shared.columns[key][place]
+            )
         if key == "foreground":
             return int(self._counts()[1].sum())
         if key == "classes":
-            return facts.classes(sorted(set(self._counts()[0].tolist())))
-        if key in ("labelled", "annotated") and key not in facts.attributes:
-            return getattr(facts, key)
-        return facts.attributes[key]
+            return shared.classes(sorted(set(self._counts()[0].tolist())))
+        if key in ("labelled", "annotated") and key not in shared.facts.attributes:
+            return shared.facts.labelled if key == "labelled" else shared.annotated
+        return shared.facts.attributes[key]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -124,8 +122,8 @@ class Record(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         own = ("patient",) if self._slice is None else ("patient", "slice")
-        facts = self._facts
-        keys = (*own, "foreground", "classes", *facts.attributes, *facts.columns)
+        shared = self._shared
+        keys = (*own, "foreground", "classes", *shared.facts.attributes, *shared.columns)
         return iter(dict.fromkeys(keys))
 
     def __len__(self) -> int:
@@ -137,7 +135,7 @@ class Record(Mapping[str, Any]):
         return f"SliceRecord(patient={self.patient!r}, slice={self.slice})"
 
     def _counts(self) -> tuple[Array, Array]:
-        labels, slices = self._facts.labels, self._facts.slices
+        labels, slices = self._shared.labels, self._shared.slices
         if self._slice is not None:
             return labels.of(self._slice)
         held = slice(None) if slices is None else np.isin(labels.slices, slices)
@@ -146,28 +144,32 @@ class Record(Mapping[str, Any]):
 
 def sample_records(source: Source, windows: Windows) -> Iterator[tuple[int, Record]]:
     """Yield each sample's number and record, patient by patient."""
-    for facts in _patients(source, windows):
-        for place, sample in enumerate(facts.samples.tolist()):
-            yield sample, Record(facts, place)
+    for shared in _patients(source, windows):
+        for place, sample in enumerate(shared.samples.tolist()):
+            yield sample, Record(shared, place)
 
 
 def patient_records(source: Source, windows: Windows) -> Iterator[tuple[int, Record]]:
     """Yield each patient's number and record."""
-    return ((facts.number, Record(facts, None)) for facts in _patients(source, windows))
+    return ((shared.number, Record(shared, None)) for shared in _patients(source, windows))
 
 
 def attribute_values(source: Source, windows: Windows, name: str) -> list[Any]:
     """Return each sample's value of a table's column, a patient's attribute, or its id."""
     if name in windows.columns:
         return windows.columns[name].cells()
-    values = {}
-    for patient in windows.distinct_patients.tolist():
-        known = {**source.attributes_with_labelled(patient), "patient": source.patients[patient]}
-        require_known("attribute", name, [*known, *windows.columns], source.name)
-        values[patient] = known[name]
+    patients = windows.distinct_patients.tolist()
+    values = {patient: patient_attribute(source, windows, patient, name) for patient in patients}
     return [values[patient] for patient in windows.patients.tolist()]
 
 
-def _patients(source: Source, windows: Windows) -> Iterator[_PatientFacts]:
-    lookup = cache(lambda name: class_values(source, label_field(source), name))
-    return (_PatientFacts(source, windows, rows, lookup) for rows in group_by(windows.patients))
+def patient_attribute(source: Source, windows: Windows, patient: int, name: str) -> Any:
+    """Return a patient's id or attribute, and refuse a name that it lacks."""
+    known = source.facts(patient).attributes_with_labelled | {"patient": source.patients[patient]}
+    require_known("attribute", name, [*known, *windows.columns], source.name)
+    return known[name]
+
+
+def _patients(source: Source, windows: Windows) -> Iterator[_Shared]:
+    lookup = cache(lambda name: class_values(label_field(source), name))
+    return (_Shared(source, windows, rows, lookup) for rows in group_by(windows.patients))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from asyncslice.checks import sample_indices, whole_number
+from asyncslice.checks import one_of, sample_indices, whole_number
 from asyncslice.dataset.records import attribute_values, sample_records
 from asyncslice.dataset.slice_table import join_slice_table
 from asyncslice.dataset.splits import Key, split_samples
@@ -82,10 +82,8 @@ class Selection(ABC):
         n, i = whole_number("n", n, 1), whole_number("i", i)
         if i >= n:
             raise UsageError(f"There is no shard {i} of {n}: they count from 0 to {n - 1}.")
-        if by == "slice":
+        if one_of("by", ("slice", "patient"), by) == "slice":
             return self._take(Ranks(i, n, even=False).block(np.arange(len(self))))
-        if by != "patient":
-            raise UsageError(f'by must be "slice" or "patient", not {by!r}.')
         parts = balance_by_weight(np.bincount(self.windows.patients), n)
         return self._take(parts[self.windows.patients] == i)
 

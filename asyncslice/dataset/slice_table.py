@@ -90,7 +90,7 @@ def join_slice_table(source: Source, windows: Windows, path: Path) -> Windows:
 
 def _numbered_slices(source: Source, patient: int, wanted: Array) -> Array:
     """Return the index of the slice that has each InstanceNumber, or -1."""
-    numbers, name = source.instance_numbers(patient), source.patients[patient]
+    numbers, name = source.facts(patient).instance_numbers, source.patients[patient]
     if not numbers:
         raise UsageError(
             f"The slices of {name!r} have no {INSTANCE_NUMBER}. It takes a DICOM series in its own "

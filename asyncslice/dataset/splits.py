@@ -1,20 +1,21 @@
 """Splitting samples so that no patient, or group of patients, lies in two parts."""
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from numbers import Number, Real
 from typing import Any
 
 import numpy as np
 
-from asyncslice.checks import require_known, whole_number
-from asyncslice.dataset.records import patient_records
+from asyncslice.checks import whole_number
+from asyncslice.dataset.records import patient_attribute, patient_records
 from asyncslice.dataset.windows import Windows
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
 from asyncslice.order.keyed_random import KeyedRandom
 from asyncslice.order.partition import partition
+from asyncslice.people import leaders
 from asyncslice.sources.base import Source
 
 # An attribute's name, or a function of a patient's record.
@@ -66,27 +67,17 @@ def split_samples(
 
 def _people(source: Source, windows: Windows) -> dict[int, str]:
     """Return by patient the first id of those that share its subject, or are the same scan."""
-    patients = windows.distinct_patients.tolist()
-    leaders = {patient: patient for patient in patients}
-
-    def leader(patient: int) -> int:
-        while leaders[patient] != patient:
-            leaders[patient] = leaders[leaders[patient]]
-            patient = leaders[patient]
-        return patient
-
-    firsts: dict[Any, int] = {}
+    ties: list[tuple[str, Hashable]] = []
     for rows in group_by(windows.patients):
         patient = windows.patients.item(rows[0])
-        subjects = {source.attributes(patient).get("subject")}
+        subjects = {source.facts(patient).attributes.get("subject")}
         if "subject" in windows.columns:
             subjects.update(windows.columns["subject"].cells(rows))
         owner, number = source.owner(patient)
         scan = owner.origin, owner.patients[number]
-        for key in (scan, *map(str, subjects - {None})):
-            pair = leader(firsts.setdefault(key, patient)), leader(patient)
-            leaders |= dict.fromkeys(pair, min(pair, key=source.patients.__getitem__))
-    return {patient: source.patients[leader(patient)] for patient in patients}
+        ties += [(source.patients[patient], key) for key in (scan, *map(str, subjects - {None}))]
+    first = leaders(ties)
+    return {number: first[source.patients[number]] for number in windows.distinct_patients.tolist()}
 
 
 def _values(source: Source, windows: Windows, option: str, key: Key) -> dict[int, str]:
@@ -100,7 +91,7 @@ def _values(source: Source, windows: Windows, option: str, key: Key) -> dict[int
     for patient, record in patient_records(source, windows):
         if callable(key):
             value = key(record)
-        elif key == "patient" or key in windows.columns:
+        elif key in windows.columns:
             value = record[key]
             if option == "group_by" and isinstance(value, tuple):
                 raise UsageError(
@@ -108,9 +99,7 @@ def _values(source: Source, windows: Windows, option: str, key: Key) -> dict[int
                     "A split keeps patients whole, so group by something that they share."
                 )
         else:
-            known = source.attributes_with_labelled(patient)
-            require_known("attribute", key, [*known, *windows.columns], source.name)
-            value = known[key]
+            value = patient_attribute(source, windows, patient, key)
         if value is None:
             raise UsageError(
                 f"Patient {record.patient!r} has no value for {option if callable(key) else key!r}"

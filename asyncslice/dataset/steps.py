@@ -1,13 +1,14 @@
 """A dataset's augmentation steps: their numbering, and whether the dataset can honour them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from asyncslice.augment import Crop, Elastic, Flip, OneOf, Scale, Step
 from asyncslice.augment.spatial import MAX_ZOOM
 from asyncslice.augment.step import require_steps
+from asyncslice.checks import require_known
 from asyncslice.errors import UsageError
 from asyncslice.sources.base import Source
 from asyncslice.sources.classes import class_groups, label_field
@@ -90,12 +91,37 @@ def foreground_classes(
     """Return the sets of classes that a `Crop` draws from; None if each class is one."""
     if crop is None or (not source.labels and crop.classes is None):
         return None
-    field = label_field(source)
-    groups = class_groups(source, field, crop.classes, regions)
+    labels = label_field(source)
+    groups = class_groups(labels, crop.classes, regions)
     for value, *_ in [group for group in groups or () if group not in regions.values()]:
-        if value in (0, source.ignore_values.get(field)):
+        if value in (0, labels.ignore):
             raise UsageError(f"{crop!r}: {value} is not a foreground class. Leave it out.")
         # A source that loads its volumes could tell only by loading them all.
-        if not source.loads_volumes and not source.has_class(field, value):
-            raise UsageError(f"{crop!r}: {field!r} of {source.name} has no class {value}.")
+        if not source.loads_volumes and not labels.has_class(value):
+            raise UsageError(f"{crop!r}: {labels.name!r} of {source.name} has no class {value}.")
     return groups
+
+
+def searched_field(source: Source, crop: Crop, fields: Iterable[str]) -> str:
+    """Return the field in which a `Crop` looks for its voxels, in a sample with some fields."""
+    if crop.above is None:
+        return label_field(source).name
+    images = (name for name in (*fields, *(source.fields or ())) if name not in source.labels)
+    return next(images, "image")
+
+
+def require_voxel_above(source: Source, crop: Crop, fields: tuple[str, ...] | None) -> None:
+    """Refuse a threshold that no patient exceeds. Usually the first one does."""
+    assert crop.above is not None
+    greatest, name = -math.inf, searched_field(source, crop, fields or ())
+    require_known("image field", name, source.fields or [name], source.name)
+    for patient in range(len(source.patients)):
+        stacks = source.stacks(patient, fields and [name])
+        name = searched_field(source, crop, stacks)
+        require_known("image field", name, stacks, source.name)
+        if (greatest := max(greatest, stacks[name].statistics[0].max)) > crop.above:
+            return
+    raise UsageError(
+        f"No voxel of {name!r} in {source.name} is above {crop.above:g}: the greatest is "
+        f"{greatest:g}. Give Crop a lower value, on the image's scale before normalize."
+    )

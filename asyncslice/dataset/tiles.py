@@ -8,7 +8,7 @@ import numpy as np
 from asyncslice.dataset.columns import find_rows
 from asyncslice.dataset.layout import Layout, central_slices
 from asyncslice.dataset.recipe import Recipe
-from asyncslice.dataset.windows import Anchor, Windows, require_count, require_slices
+from asyncslice.dataset.windows import Windows, require_count, require_slices
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
@@ -47,7 +47,7 @@ def tile_windows(source: Source, slices: Windows, recipe: Recipe, overlap: float
         starts = np.stack(np.meshgrid(depths, *in_plane, indexing="ij"), axis=-1, dtype=np.int32)
         parts.append((rows.repeat(each), indices.repeat(each), starts.reshape(-1, 3)))
     rows, indices, starts = map(np.concatenate, zip(*parts, strict=True))
-    tiles = Windows(slices.patients[rows], indices.astype(np.int32), (Anchor.START,) * 3, starts)
+    tiles = Windows(slices.patients[rows], indices.astype(np.int32), tiles=starts)
     if slices.columns:
         tiles = replace(tiles, columns=slices.take(find_rows(slices.keys(), tiles.keys())).columns)
     return tiles.take(np.argsort(rows, kind="stable"))

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
@@ -20,34 +19,29 @@ from asyncslice.sources.base import Source
 from asyncslice.sources.nonzero import find_nonzero
 
 MAX_WINDOWS = 10**7
-
-
-class Anchor(Enum):
-    """What fixes a window along one axis."""
-
-    NOTHING = auto()  # It is central, and a Crop may move it anywhere in the patient.
-    SLICE = auto()  # It holds its slice, as centrally as it can, or wherever a Crop puts it.
-    POINT = auto()  # Its central voxel holds a point, even if that takes padding.
-    START = auto()  # It begins at a voxel of the resampled grid.
+SLICES = "slices"
 
 
 @dataclass(frozen=True)
 class Windows:
     """A row for each sample. No row depends on the options, except a tile's.
 
+    Along the axes that nothing fixes, a window is central, and a `Crop` may move it.
+
     Attributes:
         patients: Each window's patient, by its number in the source.
         slices: The index in the source file of the slice that stands for each window.
-        anchors: By axis, what fixes the windows.
-        coordinates: For each window, its point on the stored grid or its start.
+        points: If windows are centred on points, even where that takes padding, each one's
+            (position, row, column) in the stack.
+        tiles: If they are tiles, the voxel of the resampled grid at which each begins.
         selection: If windows stand for whole patients, the sorted `slice_keys` of their slices.
         columns: The attributes of single windows.
     """
 
     patients: Array
     slices: Array
-    anchors: tuple[Anchor, ...] = (Anchor.SLICE, Anchor.NOTHING, Anchor.NOTHING)
-    coordinates: Array | None = None
+    points: Array | None = None
+    tiles: Array | None = None
     selection: Array | None = None
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
 
@@ -55,21 +49,15 @@ class Windows:
         return len(self.patients)
 
     @property
-    def tiles(self) -> Array | None:
-        """Where each window begins, if they are tiles."""
-        return self.coordinates if Anchor.START in self.anchors else None
-
-    @property
-    def points(self) -> Array | None:
-        """The point that each window lies round, if they do."""
-        return self.coordinates if Anchor.POINT in self.anchors else None
+    def coordinates(self) -> Array | None:
+        """The `points` or `tiles`, which fix a window on all axes."""
+        return self.tiles if self.points is None else self.points
 
     @property
     def noun(self) -> str:
         """What messages call the windows."""
-        if self.selection is not None:
-            return "patient samples"
-        return {Anchor.POINT: "points", Anchor.START: "tiles"}.get(self.anchors[0], "slices")
+        kinds = {"points": self.points, "tiles": self.tiles, "patient samples": self.selection}
+        return next((noun for noun, array in kinds.items() if array is not None), SLICES)
 
     @cached_property
     def distinct_patients(self) -> Array:
@@ -104,16 +92,10 @@ class Windows:
             self,
             patients=self.patients[rows],
             slices=self.slices[rows],
-            coordinates=None if self.coordinates is None else self.coordinates[rows],
+            points=None if self.points is None else self.points[rows],
+            tiles=None if self.tiles is None else self.tiles[rows],
             columns={name: column.take(rows) for name, column in self.columns.items()},
         )
-
-    def with_axes(self, axes: int) -> Self:
-        """Return the table for samples of 2 or 3 axes. A patient's 2D window is on a slice."""
-        depth = Anchor.SLICE if axes == 2 else Anchor.NOTHING
-        if self.selection is None or self.anchors[0] is depth:
-            return self
-        return replace(self, anchors=(depth, *self.anchors[1:]))
 
     def fingerprint(self, source: Source) -> str:
         """Name these windows in this order, wherever the source lies and whatever else it has."""
@@ -145,10 +127,18 @@ def require_count(count: int, noun: str, remedy: str) -> None:
 
 def require_slices(windows: Windows, method: str) -> None:
     """Refuse to fill a table from one that does not hold slices."""
-    if windows.coordinates is not None or windows.selection is not None:
+    if windows.noun != SLICES:
         raise UsageError(
             f"The dataset holds {windows.noun} already. Call {method} on the one that it came from."
         )
+
+
+def missing_slice(patient: str, index: int, depth: int) -> UsageError:
+    """Return the error for a slice beyond a patient whose depth only loading could tell."""
+    return UsageError(
+        f"Slice {index} was asked of patient {patient!r}, which has slices 0 to {depth - 1}. "
+        "Correct the dataset's slices."
+    )
 
 
 def slice_windows(
@@ -215,9 +205,9 @@ def trimmed_windows(source: Source, windows: Windows) -> Windows:
     boxes = np.zeros((len(source.patients), 3, 2), np.int64)
     for patient in windows.distinct_patients.tolist():
         boxes[patient] = find_nonzero(source, patient).box
-    if windows.coordinates is not None:
+    if windows.points is not None:
         first, end = np.moveaxis(boxes[windows.patients], 2, 0) - 0.5
-        outside = ((windows.coordinates < first) | (windows.coordinates >= end)).any(axis=1)
+        outside = ((windows.points < first) | (windows.points >= end)).any(axis=1)
         if len(lost := windows.patients[outside]):
             raise UsageError(
                 f"{len(lost):,} of the points lie outside their trimmed patients, such as one of "

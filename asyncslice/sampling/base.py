@@ -136,7 +136,12 @@ class SeededSampler(EpochSampler):
 
     What is None of `seed`, `rank`, `world_size` and `even_ranks` comes from the
     `AsyncSliceLoader`, or elsewhere from torch.
+
+    Attributes:
+        total: The number of items of all ranks, before they are evened out; by default the samples.
     """
+
+    _description: str
 
     def __init__(
         self,
@@ -148,6 +153,7 @@ class SeededSampler(EpochSampler):
     ) -> None:
         self.dataset = require_dataset(dataset, type(self).__name__)
         self.seed = None if seed is None else whole_number("seed", seed, None)
+        self.total = len(dataset)
         self.rank = rank
         self.world_size = world_size
         self.even_ranks = even_ranks
@@ -157,16 +163,15 @@ class SeededSampler(EpochSampler):
     def items(self, epoch: Epoch) -> Indices | Sequence[Indices]:
         """Return one rank's items."""
 
-    @abstractmethod
-    def total(self) -> int:
-        """The number of items of all ranks, before they are evened out."""
+    def describe(self) -> str:
+        return self._description
 
     def items_from(self, epoch: Epoch, position: int) -> Indices | Sequence[Indices]:
         """Return one rank's items after all ranks together have taken `position`."""
         return self.items(epoch)[position // epoch.ranks.world_size :]
 
     def count(self, ranks: Ranks) -> int:
-        return ranks.share_size(self.total())
+        return ranks.share_size(self.total)
 
     def draw(
         self, epoch: Epoch, position: int, size: int, start: Checkpoint
@@ -176,7 +181,7 @@ class SeededSampler(EpochSampler):
             yield (items[first] if self.batched else items[first : first + size]).tolist(), start
 
     def last_position(self, position: int, world_size: int) -> int:
-        return position + Ranks(0, world_size).share_size(self.total() - position) * world_size
+        return position + Ranks(0, world_size).share_size(self.total - position) * world_size
 
     def __len__(self) -> int:
         owner = self._owner() if self._owner else None

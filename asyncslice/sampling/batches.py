@@ -58,7 +58,12 @@ class PatientBatchSampler(SeededSampler):
             num_batches = max(len(dataset) // (self.patients * self.slices), 1)
         elif num_batches is None:
             num_batches = -(-len(dataset.patients) // self.patients)
-        self._count = epoch_length("num_batches", num_batches, self.patients * (self.slices or 1))
+        self.total = epoch_length("num_batches", num_batches, self.patients * (self.slices or 1))
+        order = ", ordered=True" if self.ordered and self.slices else ""
+        self._description = (
+            f"PatientBatchSampler(patients={self.patients}, slices={self.slices or 'all'}, "
+            f"num_batches={self.total}{order})"
+        )
         if self.ordered:
             windows, source = dataset.windows, dataset.source
             flipped = [source.is_flipped(p) for p in windows.distinct_patients.tolist()]
@@ -71,26 +76,16 @@ class PatientBatchSampler(SeededSampler):
         if self.slices is None:
             bags = [self._sorted(group) for group in group_by(owners)]
             hands: list[Indices] = []
-            while len(hands) < self._count:
+            while len(hands) < self.total:
                 cuts = range(self.patients, len(bags), self.patients)
                 hands += np.split(random.permutation(len(bags)), cuts)
-            mine = ranks.strided(np.arange(self._count))
+            mine = ranks.strided(np.arange(self.total))
             return [np.concatenate([bags[patient] for patient in hands[at]]) for at in mine]
-        count = ranks.share_size(self._count) * ranks.world_size
+        count = ranks.share_size(self.total) * ranks.world_size
         drawn = draw_patient_batches(owners, self.patients, self.slices, count, random)
         if self.ordered:
             drawn = self._sorted(drawn.reshape(-1, self.slices)).reshape(drawn.shape)
         return ranks.strided(drawn)
-
-    def total(self) -> int:
-        return self._count
-
-    def describe(self) -> str:
-        ordered = ", ordered=True" if self.ordered and self.slices else ""
-        return (
-            f"PatientBatchSampler(patients={self.patients}, slices={self.slices or 'all'}, "
-            f"num_batches={self._count}{ordered})"
-        )
 
     def _sorted(self, samples: Indices) -> Indices:
         order = np.argsort(self._positions[samples], kind="stable")
@@ -132,6 +127,11 @@ class ShapeBatchSampler(SeededSampler):
             )
         keys = shapes[:, -2].astype(np.int64) << 32 | shapes[:, -1]
         self._groups = group_by(keys[dataset.windows.patient_ranks()])
+        self.total = sum(len(self._starts(group)) for group in self._groups)
+        self._description = (
+            f"ShapeBatchSampler(batch_size={self.batch_size}, shuffle={self.shuffle}, "
+            f"drop_last={self.drop_last}, shapes={len(self._groups)})"
+        )
 
     def items(self, epoch: Epoch) -> list[Indices]:
         random = epoch.random("shapes")
@@ -141,15 +141,6 @@ class ShapeBatchSampler(SeededSampler):
             batches += [members[start : start + self.batch_size] for start in self._starts(group)]
         order = random.permutation(len(batches)) if self.shuffle else np.arange(len(batches))
         return [batches[place] for place in epoch.ranks.strided(order)]
-
-    def total(self) -> int:
-        return sum(len(self._starts(group)) for group in self._groups)
-
-    def describe(self) -> str:
-        return (
-            f"ShapeBatchSampler(batch_size={self.batch_size}, shuffle={self.shuffle}, "
-            f"drop_last={self.drop_last}, shapes={len(self._groups)})"
-        )
 
     def _starts(self, group: Indices) -> range:
         end = len(group) - (self.batch_size - 1 if self.drop_last else 0)

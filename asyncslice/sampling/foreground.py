@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from asyncslice.checks import listing
+from asyncslice.checks import listing, one_of
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
@@ -67,15 +67,14 @@ class ForegroundSampler(SeededSampler):
             or not 0 <= float(fraction) <= 1
         ):
             raise UsageError(f"fraction must be a number from 0 to 1, not {fraction!r}.")
-        if rest not in ("background", "all"):
-            raise UsageError(f'rest must be "background" or "all", not {rest!r}.')
+        one_of("rest", ("background", "all"), rest)
         self.fraction = float(fraction)
-        self._count = (
-            len(dataset) if num_samples is None else epoch_length("num_samples", num_samples)
-        )
-        field = label_field(dataset.source, field)
-        regions = dataset.regions if field == dataset.source.labels[0] else {}
-        groups = class_groups(dataset.source, field, classes, regions)
+        if num_samples is not None:
+            self.total = epoch_length("num_samples", num_samples)
+        labels = label_field(dataset.source, field)
+        field = labels.name
+        regions = dataset.regions if labels is label_field(dataset.source) else {}
+        groups = class_groups(labels, classes, regions)
         wanted = None if groups is None else sorted({value for own in groups for value in own})
         holds, annotated, present = _survey(dataset, field, wanted)
         _require_foreground(holds, present, wanted, bool(regions), field)
@@ -93,19 +92,13 @@ class ForegroundSampler(SeededSampler):
         self._description = (
             f"ForegroundSampler(fraction={self.fraction}, {rest=}, "
             f"balance_classes={bool(balance_classes)}, balance_patients={bool(balance_patients)}, "
-            f"classes={wanted}, {field=}, num_samples={self._count})"
+            f"classes={wanted}, {field=}, num_samples={self.total})"
         )
 
     def items(self, epoch: Epoch) -> Indices:
-        marked = spread(self.fraction, epoch.ranks.share_size(self._count))
+        marked = spread(self.fraction, epoch.ranks.share_size(self.total))
         turns = np.where(marked, 0, 1)
         return draw_in_turns(turns, self._pools, epoch.ranks, epoch.random("foreground"))
-
-    def total(self) -> int:
-        return self._count
-
-    def describe(self) -> str:
-        return self._description
 
 
 class _Survey(NamedTuple):
@@ -127,7 +120,7 @@ def _survey(dataset: SliceDataset, field: str, wanted: list[int] | None) -> _Sur
     holds, annotated = np.zeros((2, len(windows)), bool)
     present: set[int] = set()
     for samples in group_by(windows.patients):
-        counts = dataset.source.class_counts(windows.patients.item(samples[0]), field)
+        counts = dataset.source.labels[field].counts(windows.patients.item(samples[0]))
         if windows.selection is None:
             slices = windows.slices[samples]
             holds[samples] = counts.holds_any(wanted)[slices]
@@ -167,7 +160,7 @@ def _by_class(dataset: SliceDataset, field: str, wanted: list[int] | None) -> Po
     """Each sample once for every wanted class that it holds, with that class."""
     windows, members, values = dataset.windows, [], []
     for samples in group_by(windows.patients):
-        counts = dataset.source.class_counts(windows.patients.item(samples[0]), field)
+        counts = dataset.source.labels[field].counts(windows.patients.item(samples[0]))
         if not counts.present:
             continue
         if windows.selection is None:

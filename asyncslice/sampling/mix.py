@@ -46,9 +46,8 @@ class MixSampler(SeededSampler):
         world_size: int | None = None,
     ) -> None:
         super().__init__(dataset, seed, rank, world_size, even_ranks=True)
-        self._count = (
-            len(dataset) if num_samples is None else epoch_length("num_samples", num_samples)
-        )
+        if num_samples is not None:
+            self.total = epoch_length("num_samples", num_samples)
         fractions = _fractions(shares)
         numbers: dict[Any, int] = {}
         values = dataset.attribute_values(by)
@@ -69,18 +68,12 @@ class MixSampler(SeededSampler):
         self._groups = [np.flatnonzero(groups == numbers[value]) for value in drawn]
         parts = zip(drawn, self._shares, self._groups, strict=True)
         shown = ", ".join(f"{value}: {share} of {len(group)}" for value, share, group in parts)
-        self._description = f"MixSampler({by=}, shares={{{shown}}}, num_samples={self._count})"
+        self._description = f"MixSampler({by=}, shares={{{shown}}}, num_samples={self.total})"
 
     def items(self, epoch: Epoch) -> Indices:
-        turns = take_turns(self._shares, epoch.ranks.share_size(self._count))
+        turns = take_turns(self._shares, epoch.ranks.share_size(self.total))
         pools = [(group, ()) for group in self._groups]
         return draw_in_turns(turns, pools, epoch.ranks, epoch.random("mix"))
-
-    def total(self) -> int:
-        return self._count
-
-    def describe(self) -> str:
-        return self._description
 
 
 def _fractions(shares: Any) -> dict[Any, Fraction]:

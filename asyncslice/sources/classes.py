@@ -10,8 +10,9 @@ from typing import Any
 from asyncslice.checks import as_tuple, listing, require_known, whole_number
 from asyncslice.errors import UsageError
 from asyncslice.sources.base import Source
-from asyncslice.sources.mapped import MappedSource
-from asyncslice.spelling import class_key, names_by_value
+from asyncslice.sources.labels import LabelField
+from asyncslice.sources.mapped import MappedLabels
+from asyncslice.spelling import class_key
 
 # A side is a word of its own: "kidney_L", "Left lung", "lungRight" or "RKidney".
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
@@ -20,40 +21,40 @@ _RIGHT = "r rt rgt rh right rechts rechte rechter re droit droite derecho derech
 _SIDES = dict.fromkeys(_LEFT.split(), "left") | dict.fromkeys(_RIGHT.split(), "right")
 
 
-def label_field(source: Source, field: str | None = None) -> str:
+def label_field(source: Source, field: str | None = None) -> LabelField:
     """Return the label field named, or else the source's first."""
     if not source.labels:
         raise UsageError(
             f"{source.name} has no label field, so no slice has foreground or classes. Convert it "
             "together with its label maps."
         )
-    field = source.labels[0] if field is None else field
+    field = next(iter(source.labels)) if field is None else field
     require_known("label field", field, source.labels, source.name)
-    return field
+    return source.labels[field]
 
 
-def class_values(source: Source, field: str, wanted: Iterable[Any] | int | str) -> list[int]:
+def class_values(labels: LabelField, wanted: Iterable[Any] | int | str) -> list[int]:
     """Return the values that names, wildcards and values stand for, ascending."""
-    return sorted({value for key in as_tuple(wanted) for value in _matches(source, field, key)})
+    return sorted({value for key in as_tuple(wanted) for value in _matches(labels, key)})
 
 
-def _matches(source: Source, field: str, key: Any) -> list[int]:
+def _matches(labels: LabelField, key: Any) -> list[int]:
     if not isinstance(key, str):
         with suppress(UsageError):
             if abs(value := whole_number("class", key, None)) < 2**63:
                 return [value]
         raise UsageError(f"A class is a name or a whole number, not {key!r}.")
-    named = names_by_value(source.class_names.get(field, {}))
+    named = labels.class_names
     found = _named_exactly(named, key) or [
         value
         for value, name in named.items()
         if (fnmatchcase(name, key) or _matches_loosely(name, key))
-        and value not in (0, source.ignore_values.get(field))
+        and value not in (0, labels.ignore)
     ]
     if not found:
         known = f"its classes are {', '.join(map(repr, named.values()))}"
         raise UsageError(
-            f"No class of {field!r} in {source.name} matches {key!r}: "
+            f"No class of {labels.name!r} in {labels.where} matches {key!r}: "
             f"{known if named else 'its classes have no names, so give their values'}."
         )
     return found
@@ -75,58 +76,48 @@ def _matches_loosely(name: str, wildcard: str) -> bool:
     return "[" not in wildcard and fnmatchcase(name, wildcard)
 
 
-def require_one_channel(option: str, field: str, channels: int | None) -> None:
-    """Refuse an option that goes by a label's value for a map with several channels."""
-    if (channels or 1) > 1:
-        raise UsageError(
-            f"{option} needs a label map with one value for each voxel, but {field!r} has "
-            f"{channels} channels. Leave it out, or save the classes in one channel."
-        )
-
-
 def find_regions(source: Source, option: Mapping[str, Any] | bool | None) -> dict[str, list[int]]:
     """Return the classes of each region of the first label field; with True, dataset.json's."""
     if not option:
         return {}
-    field = label_field(source)
-    require_one_channel("regions", field, source.channel_count(field))
+    labels = label_field(source)
     if not isinstance(option, Mapping):
-        if field not in source.regions:
+        if not labels.regions:
             raise UsageError(
-                f"regions=True takes those of dataset.json, but {source.name} has none, or not "
-                "after classes= or alike at all sites. A store from an earlier release gains them "
-                "when it is converted again. Or give them, as in regions={'whole': [1, 2, 3]}."
+                f"regions=True takes the regions of dataset.json, but {source.name} has none. "
+                "They are dropped by classes=, and by concat unless all sites have the same. A "
+                "store from an earlier release gains them when it is converted again. Or give "
+                "them, as in regions={'whole': [1, 2, 3]}."
             )
-        return {name: list(values) for name, values in source.regions[field].items()}
-    regions = {name: class_values(source, field, wanted) for name, wanted in option.items()}
+        return {name: list(values) for name, values in labels.regions.items()}
+    regions = {name: class_values(labels, wanted) for name, wanted in option.items()}
     for name, values in regions.items():
-        reserved = {0, source.ignore_values.get(field, 0)}.intersection(values)
-        if reserved or not any(source.has_class(field, value) for value in values):
+        if {0, labels.ignore}.intersection(values) or not any(map(labels.has_class, values)):
             raise UsageError(
-                f"The region {name!r} must hold classes of {field!r}, which are "
-                f"{listing(source.classes(field))}, and not {option[name]!r}."
+                f"The region {name!r} must hold classes of {labels.name!r}, which are "
+                f"{listing(labels.classes)}, and not {option[name]!r}."
             )
     return regions
 
 
 def class_groups(
-    source: Source, field: str, wanted: Iterable[Any] | None, regions: Mapping[str, list[int]]
+    labels: LabelField, wanted: Iterable[Any] | None, regions: Mapping[str, list[int]]
 ) -> list[list[int]] | None:
     """Return the sets of classes that foreground is drawn from; None if each class is one."""
     if wanted is None:
         return list(regions.values()) or None
     keys = as_tuple(wanted)
     named = [key for key in keys if isinstance(key, str) and key in regions]
-    values = class_values(source, field, [key for key in keys if key not in named])
+    values = class_values(labels, [key for key in keys if key not in named])
     return [regions[name] for name in named] + [[value] for value in values]
 
 
 def tells_sides_apart(source: Source, regions: Mapping[str, Sequence[int]]) -> bool:
     """Return whether the left and the right of some structure are different classes or regions."""
-    for field in source.labels:
+    for labels in source.labels.values():
         named: list[tuple[str, tuple[int, ...]]]
-        named = [(name, (value,)) for name, value in source.original_classes(field)]
-        for sets in (regions, source.regions.get(field, {})):
+        named = [(name, (value,)) for name, value in labels.original_classes()]
+        for sets in (regions, labels.regions):
             named += [(name, tuple(sorted(values))) for name, values in sets.items()]
         sides: dict[tuple[str, str], set[tuple[int, ...]]] = {}
         for name, values in named:
@@ -154,22 +145,22 @@ def map_classes(source: Source, option: Mapping[Any, Any] | None) -> Source:
     """Return the source with its labels mapped: the first label field's, or each named one's."""
     if option is None:
         return source
-    wanted = {label_field(source): option}
-    if all(isinstance(mapping, Mapping) for mapping in option.values()):
-        wanted = {label_field(source, name): mapping for name, mapping in option.items()}
-    tables = {name: _table(source, name, mapping) for name, mapping in wanted.items()}
-    names = {name: _names(source, name, mapping) for name, mapping in wanted.items()}
-    return MappedSource(source, tables, names)
+    is_by_field = all(isinstance(mapping, Mapping) for mapping in option.values())
+    mapped = {}
+    for field, mapping in option.items() if is_by_field else [(None, option)]:
+        labels = label_field(source, field)
+        table, names = _table(labels, mapping), _names(labels, mapping)
+        mapped[labels.name] = MappedLabels(labels, table, names)
+    return source.with_labels(mapped)
 
 
-def _table(source: Source, field: str, option: Mapping[Any, Any]) -> dict[int, int]:
-    if field in source.one_hot:
+def _table(labels: LabelField, option: Mapping[Any, Any]) -> dict[int, int]:
+    field, where, ignore = labels.name, labels.where, labels.ignore
+    if labels.one_hot:
         raise UsageError(
-            f"{field!r} of {source.name} has a channel for each class, and classes= maps values. "
+            f"{field!r} of {where} has a channel for each class, and classes= maps values. "
             "Pick its channels with dataset.map instead."
         )
-    ignore = source.ignore_values.get(field)
-    named = names_by_value(source.class_names.get(field, {}))
     # A name or a value is more to the point than a wildcard, and wins over one.
     exact: dict[int, Any] = {}
     loose: dict[int, Any] = {}
@@ -178,16 +169,18 @@ def _table(source: Source, field: str, option: Mapping[Any, Any]) -> dict[int, i
             raise UsageError(f"classes[{key!r}] must fit 32 bits, which {target} does not.")
         if target == ignore:
             raise UsageError(
-                f"classes gives {key!r} the value {target}, which in {source.name} marks voxels "
+                f"classes gives {key!r} the value {target}, which in {where} marks voxels "
                 "that nobody annotated. Choose another."
             )
-        values = _matches(source, field, key)
+        values = _matches(labels, key)
         if ignore in values:
             raise UsageError(
-                f"classes maps {key!r}, which in {source.name} marks voxels that nobody annotated "
+                f"classes maps {key!r}, which in {where} marks voxels that nobody annotated "
                 "and stays as it is. Leave it out, or change it in dataset.map."
             )
-        keys = loose if isinstance(key, str) and not _named_exactly(named, key) else exact
+        keys = (
+            loose if isinstance(key, str) and not _named_exactly(labels.class_names, key) else exact
+        )
         for value in values:
             if option[keys.setdefault(value, key)] != target:
                 raise UsageError(
@@ -197,24 +190,22 @@ def _table(source: Source, field: str, option: Mapping[Any, Any]) -> dict[int, i
     table = {value: int(option[key]) for value, key in (loose | exact).items()}
     if table.get(0):
         raise UsageError("classes cannot give the background, 0, another value.")
-    if not any(value and source.has_class(field, value) for value in table):
+    if not any(value and labels.has_class(value) for value in table):
         raise UsageError(
-            f"classes maps {listing(option)}, but {field!r} of {source.name} has no such class, so "
-            f"all labels would be 0. Its classes are {listing(source.classes(field))}."
+            f"classes maps {listing(option)}, but {field!r} of {where} has no such class, so "
+            f"all labels would be 0. Its classes are {listing(labels.classes)}."
         )
     return table if ignore is None else table | {ignore: ignore}
 
 
-def _names(source: Source, field: str, option: Mapping[Any, Any]) -> dict[str, str]:
+def _names(labels: LabelField, option: Mapping[Any, Any]) -> dict[int, str]:
     """Return the new classes' names: their keys, so that sites which are mapped alike agree."""
-    old = source.class_names.get(field, {})
+    old = labels.class_names
     parts: dict[int, list[str]] = {}
     for key, target in option.items():
-        name = old.get(str(key)) if isinstance(key, Integral) else key
+        name = old.get(int(key)) if isinstance(key, Integral) else key
         if name and target:
             parts.setdefault(int(target), []).append(name)
     names = {value: "+".join(its_parts) for value, its_parts in parts.items()}
-    for value in (0, source.ignore_values.get(field, 0)):
-        if str(value) in old:
-            names[value] = old[str(value)]
-    return {str(value): names[value] for value in sorted(names)}
+    names |= {value: name for value, name in old.items() if value in (0, labels.ignore)}
+    return dict(sorted(names.items()))

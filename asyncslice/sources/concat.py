@@ -1,21 +1,26 @@
 """Patients of several sources as one source."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncslice.checks import listing
 from asyncslice.errors import UsageError
-from asyncslice.grid import Array, Geometry
-from asyncslice.sources.agreement import Sources, check_kinds, shared_field
-from asyncslice.sources.base import Masks, Source
-from asyncslice.sources.mapped import with_ignore_values
+from asyncslice.grid import Array
+from asyncslice.sources.agreement import (
+    check_field,
+    shared_channel_names,
+    shared_class_names,
+    shared_ignore_value,
+)
+from asyncslice.sources.base import PatientFacts, Source
+from asyncslice.sources.labels import LabelField, Masks, label_dtype
 from asyncslice.sources.stack import Stack
 from asyncslice.store.counts import ClassCounts
-from asyncslice.store.records import Attribute
 
 
 class Part(NamedTuple):
@@ -43,154 +48,162 @@ class ConcatSource(Source):
     """
 
     def __init__(self, parts: Sequence[Part], wanted: Sequence[str]) -> None:
-        sources = {part.title: part.source for part in parts}
-        check_kinds(sources)
-        first = parts[0].source
-        self.origin = ""
-        self.name = f"concat({listing(part.name or part.source.name for part in parts)})"
-        self.patients = _ids(parts)
-        self._owners = np.arange(len(parts)).repeat([len(part.patients) for part in parts])
-        self._numbers = np.concatenate([part.patients for part in parts])
+        name = f"concat({listing(part.name or part.source.name for part in parts)})"
+        super().__init__(name, "", _ids(parts))
+        sources, first = {part.title: part.source for part in parts}, parts[0].source
+        self._parts = parts
+        owners = np.arange(len(parts)).repeat([len(part.patients) for part in parts])
+        self._places = np.column_stack([owners, np.concatenate([part.patients for part in parts])])
         self.loads_volumes = first.loads_volumes
         self.latency_bound = any(source.latency_bound for source in sources.values())
+        self._join_fields(sources, wanted)
         if first.fields is not None:
+            self.fields = {name: first.fields[name] for name in self.channel_names}
             self.plane = "+".join(dict.fromkeys(str(source.plane) for source in sources.values()))
             self.depths, self.shapes = (
                 np.concatenate([getattr(part.source, name)[part.patients] for part in parts])
                 for name in ("depths", "shapes")
             )
-        self.mapped = frozenset.intersection(*(source.mapped for source in sources.values()))
-        self._join_fields(sources, wanted)
-        self._sources = [with_ignore_values(part.source, self.ignore_values) for part in parts]
-        self._whole_maps: dict[tuple[int, str], Masks] = {}
-        self._names = [part.name for part in parts]
-        self._blank: dict[str, Attribute] = {
+        self._blank = {
             name: None
             for part in parts
             for patient in part.patients[:1].tolist()
-            for name in part.source.attributes(patient)
+            for name in part.source.facts(patient).attributes
         }
 
-    def _join_fields(self, sources: Sources, wanted: Sequence[str]) -> None:
-        first = next(iter(sources.values()))
+    def _join_fields(self, sources: Mapping[str, Source], wanted: Sequence[str]) -> None:
+        first, *others = sources.values()
         if first.fields is None:  # Functions tell only which of their fields are label maps.
             wanted = [*dict.fromkeys(name for source in sources.values() for name in source.labels)]
-        shared = {}
-        for name in wanted if first.fields is None else first.fields:
+        channel_names, labels = {}, {}
+        for name in first.fields or wanted:
+            if any(source.fields is not None and name not in source.fields for source in others):
+                continue
             try:
-                if all(
-                    source.fields is None or name in source.fields for source in sources.values()
-                ):
-                    shared[name] = shared_field(sources, name, warn=name in wanted)
+                check_field(sources, name)
+                named = shared_channel_names(sources, name, warn=name in wanted)
+                if name in first.labels:
+                    own = {title: source.labels[name] for title, source in sources.items()}
+                    labels[name] = JoinedLabels(own, self.name, self._places)
+                channel_names[name] = named
             except UsageError:
                 if name in wanted:
                     raise
-        self.fields = None if first.fields is None else tuple(shared)
-        self.labels = tuple(name for name in first.labels if name in shared)
-        self.one_hot = {name: first.one_hot[name] for name in shared if name in first.one_hot}
-        self.channel_names = {name: field.channel_names for name, field in shared.items()}
-        for meaning in ("regions", "regions_class_order"):
-            own, *others = (getattr(source, meaning) for source in sources.values())
-            setattr(self, meaning, own if all(other == own for other in others) else {})
-        self.class_names = {name: shared[name].class_names for name in self.labels}
-        self.ignore_values = {
-            name: field.ignore_value
-            for name, field in shared.items()
-            if field.ignore_value is not None
-        }
+        self.channel_names = channel_names
+        self.labels = {name: labels[name] for name in first.labels if name in labels}
 
-    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
-        source, number = self._find(patient)
-        return source.open(number, fields or self.fields)
+    def facts(self, patient: int) -> PatientFacts:
+        part, number = self._find(patient)
+        facts = part.source.facts(number)
+        own = facts.attributes_with_labelled if "labelled" in self._blank else facts.attributes
+        if (geometry := facts.geometry) and part.source.plane != self.plane:
+            cut = geometry.planes[str(part.source.plane)]
+            geometry = replace(geometry, planes={str(self.plane): cut})
+        return facts._replace(
+            labelled=bool(self.labels) and facts.labelled,
+            attributes={**self._blank, **own, **({"dataset": part.name} if part.name else {})},
+            geometry=geometry,
+        )
 
-    def label_dtype(self, field: str) -> np.dtype[Any] | None:
-        dtypes = [source.label_dtype(field) for source in self._sources]
+    def stacks(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+        part, number = self._find(patient)
+        return part.source.stacks(number, fields or [*(self.fields or ())])
+
+    def id_parts(self, patient: int) -> tuple[str, ...]:
+        part, number = self._find(patient)
+        return (*([part.name] if part.name else []), *part.source.id_parts(number))
+
+    def owner(self, patient: int) -> tuple[Source, int]:
+        part, number = self._find(patient)
+        return part.source.owner(number)
+
+    def digest(self, patient: int) -> int:
+        part, number = self._find(patient)
+        return part.source.digest(number)
+
+    def _find(self, patient: int) -> tuple[Part, int]:
+        part, number = self._places[patient].tolist()
+        return self._parts[part], number
+
+
+class JoinedLabels(LabelField):
+    """One label field of several sources. Their own ignore values become the one that they share.
+
+    Args:
+        places: For each patient, the place of its part and its number there.
+    """
+
+    def __init__(self, parts: Mapping[str, LabelField], where: str, places: Array) -> None:
+        self._parts, self._places = list(parts.values()), places
+        first = self._parts[0]
+        super().__init__(**first.description())
+        self.where, self.ignore = where, shared_ignore_value(self._parts)
+        self.class_names = shared_class_names(parts, self.ignore)
+        self.is_mapped = all(part.is_mapped for part in self._parts)
+        if any(part.regions != first.regions for part in self._parts):
+            self.regions = {}
+        if any(part.regions_class_order != first.regions_class_order for part in self._parts):
+            self.regions_class_order = ()
+
+    def values(self) -> frozenset[int]:
+        return frozenset().union(*map(self._values_of, self._parts))
+
+    def may_hold(self, value: int) -> bool:
+        return any(value != part.ignore and part.may_hold(value) for part in self._parts)
+
+    def dtype(self) -> np.dtype[Any] | None:
+        dtypes = [
+            label_dtype(self._values_of(part)) if self._changes_ignore(part) else part.dtype()
+            for part in self._parts
+        ]
         known = [dtype for dtype in dtypes if dtype is not None]
         return np.result_type(*set(known)) if len(known) == len(dtypes) else None
 
-    def may_hold(self, field: str, value: int) -> bool:
-        return any(source.may_hold(field, value) for source in self._sources)
+    def counts(self, patient: int) -> ClassCounts:
+        part, number = self._find(patient)
+        return part.counts(number)
 
-    def classes(self, field: str) -> tuple[int, ...]:
-        return tuple(sorted({value for source in self._sources for value in source.classes(field)}))
+    def annotated(self, patient: int) -> Masks:
+        own, number = self._find(patient)
+        masks = own.annotated(number)
+        if masks is None and (own.is_mapped or own.class_names or not own.loads_volumes):
+            return own.classes or (0,)  # A whole map shows the classes of its own site, if known.
+        return masks
 
-    def original_classes(self, field: str) -> set[tuple[str, int]]:
-        return {named for source in self._sources for named in source.original_classes(field)}
-
-    def channel_count(self, field: str) -> int | None:
-        return self._sources[0].channel_count(field)
-
-    def id_parts(self, patient: int) -> tuple[str, ...]:
-        source, number = self._find(patient)
-        name = self._names[self._owners[patient]]
-        return (*([name] if name else []), *source.id_parts(number))
-
-    def owner(self, patient: int) -> tuple[Source, int]:
-        source, number = self._find(patient)
-        return source.owner(number)
-
-    def is_flipped(self, patient: int) -> bool:
-        source, number = self._find(patient)
-        return source.is_flipped(number)
-
-    def instance_numbers(self, patient: int) -> tuple[int | None, ...] | None:
-        source, number = self._find(patient)
-        return source.instance_numbers(number)
-
-    def digest(self, patient: int) -> int:
-        source, number = self._find(patient)
-        return source.digest(number)
-
-    def attributes(self, patient: int) -> Mapping[str, Attribute]:
-        source, number = self._find(patient)
-        own = source.attributes_with_labelled if "labelled" in self._blank else source.attributes
-        name = self._names[self._owners[patient]]
-        return {**self._blank, **own(number), **({"dataset": name} if name else {})}
-
-    def labelled(self, patient: int) -> bool:
-        source, number = self._find(patient)
-        return bool(self.labels) and source.labelled(number)
-
-    def annotated(self, patient: int, field: str) -> Masks:
-        source, number = self._find(patient)
-        masks = source.annotated(number, field)
-        return self._whole_map(self._owners.item(patient), field) if masks is None else masks
-
-    def mask_sets(self, field: str) -> Counter[Masks]:
+    def mask_sets(self) -> Counter[Masks]:
         counts: Counter[Masks] = Counter()
-        for part, source in enumerate(self._sources):
-            patients = np.flatnonzero(self._owners == part).tolist()
-            if len(source.mask_sets(field)) > 1:
-                counts.update(self.annotated(patient, field) for patient in patients)
+        for place, part in enumerate(self._parts):
+            patients = np.flatnonzero(self._places[:, 0] == place).tolist()
+            if len(part.mask_sets()) > 1:
+                counts.update(map(self.annotated, patients))
             elif patients:
-                counts[self.annotated(patients[0], field)] += len(patients)
+                counts[self.annotated(patients[0])] += len(patients)
         return counts
 
-    def _whole_map(self, part: int, field: str) -> Masks:
-        """Return the classes that a part's whole label maps show: its own site's, if known."""
-        if (part, field) not in self._whole_maps:
-            source = self._sources[part]
-            is_told = field in source.mapped or source.class_names.get(field)
-            is_known = is_told or not source.loads_volumes
-            self._whole_maps[part, field] = (source.classes(field) or (0,)) if is_known else None
-        return self._whole_maps[part, field]
+    @cached_property
+    def classes(self) -> tuple[int, ...]:
+        return tuple(sorted({value for part in self._parts for value in part.classes}))
 
-    def geometry(self, patient: int) -> Geometry:
-        source, number = self._find(patient)
-        geometry = source.geometry(number)
-        if source.plane == self.plane:
-            return geometry
-        return replace(geometry, planes={str(self.plane): geometry.planes[str(source.plane)]})
+    def original_classes(self) -> set[tuple[str, int]]:
+        return {named for part in self._parts for named in part.original_classes()}
 
-    def class_counts(self, patient: int, field: str) -> ClassCounts:
-        source, number = self._find(patient)
-        return source.class_counts(number, field)
+    def relabel(self, patient: int, stack: Stack) -> None:
+        part, number = self._find(patient)
+        part.relabel(number, stack)
+        if self._changes_ignore(part):
+            stack.replace_label(part.ignore, self.ignore)
 
-    def _find_label_values(self, field: str) -> Iterator[int]:
-        return (value for source in self._sources for value in source.label_values(field))
+    def _find(self, patient: int) -> tuple[LabelField, int]:
+        part, number = self._places[patient].tolist()
+        return self._parts[part], number
 
-    def _find(self, patient: int) -> tuple[Source, int]:
-        return self._sources[self._owners[patient]], self._numbers.item(patient)
+    def _changes_ignore(self, part: LabelField) -> bool:
+        return part.ignore not in (None, self.ignore)
+
+    def _values_of(self, part: LabelField) -> frozenset[int]:
+        if not self._changes_ignore(part):
+            return part.values()
+        return part.values() - {part.ignore} | {0, self.ignore or 0, *part.classes}
 
 
 def _ids(parts: Sequence[Part]) -> list[str]:

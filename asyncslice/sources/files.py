@@ -2,8 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,14 @@ from asyncslice.discovery import Case, Cohort
 from asyncslice.errors import AsyncSliceWarning, ConversionError
 from asyncslice.formats.names import format_name
 from asyncslice.grid import Geometry
-from asyncslice.sources.base import Source
+from asyncslice.sources.base import PatientFacts, Source
+from asyncslice.sources.function import LoadedLabels
+from asyncslice.sources.labels import Masks, label_dtype
 from asyncslice.sources.slices import count_classes
 from asyncslice.sources.stack import ArrayStack, Stack
-from asyncslice.statistics import smallest_label_dtype, value_counts
+from asyncslice.spelling import names_by_value
+from asyncslice.statistics import value_counts
 from asyncslice.store.counts import ClassCounts
-from asyncslice.store.records import Attribute
 
 
 class FileSource(Source):
@@ -40,39 +43,33 @@ class FileSource(Source):
 
     loads_volumes = True
     plane: str
-    fields: tuple[str, ...]
+    fields: dict[str, int]
 
     def __init__(self, cohort: Cohort, options: ReadOptions) -> None:
         cohort = number_classes(cohort)
-        self._cases = cohort.cases
-        self._options = options
+        super().__init__(cohort.root, cohort.root, [case.id for case in cohort.cases])
+        self.cases, self._options = cohort.cases, options
         with ThreadPoolExecutor(8) as pool:
-            self._infos = list(pool.map(lambda case: inspect_case(case, options), self._cases))
-        self.name = self.origin = cohort.root
-        self.patients = [case.id for case in self._cases]
+            self._infos = list(pool.map(lambda case: inspect_case(case, options), self.cases))
         (self.plane,) = options.planes
         shapes = np.array([info.geometry.stack_shape(self.plane) for info in self._infos])
         self.depths, self.shapes = shapes[:, 0].copy(), shapes[:, 1:].copy()
-        self.fields = tuple(cohort.fields)
-        self.labels = tuple(cohort.labels)
-        self.class_names = cohort.class_names
         self.channel_names = cohort.channel_names
-        self.regions, self.regions_class_order = cohort.regions, cohort.regions_class_order
         check_units(zip(self.patients, self._infos, strict=True), options.suv)
-        self._channels = {name: self._count_channels(name) for name in self.fields}
-        self._values: dict[str, set[int]] = {}
-        self.ignore_values = {
-            name: ignore_value(self._values_in(name) | {*map(int, self.class_names.get(name, ()))})
-            for name in self.labels
-            if name not in cohort.ignore_values
-            and any(name not in case.fields for case in self._cases)
-        } | cohort.ignore_values
+        self.fields = {name: self._count_channels(name) for name in cohort.fields}
+        self.labels = {name: FileLabels(name, self, cohort) for name in cohort.labels}
         doubts = {
             patient: info.warnings for patient, info in zip(self.patients, self._infos, strict=True)
         }
         _warn([*cohort.warnings, *group_warnings(doubts)])
 
-    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+    def facts(self, patient: int) -> PatientFacts:
+        case, info = self.cases[patient], self._infos[patient]
+        labelled = any(name in case.fields for name in self.labels)
+        numbers = info.instance_numbers if info.geometry.is_native(self.plane) else None
+        return PatientFacts(labelled, case.attributes, info.geometry, numbers)
+
+    def stacks(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
         geometry = self.geometry(patient)
         stacks: dict[str, Stack] = {}
         for name in fields or self.fields:
@@ -86,58 +83,36 @@ class FileSource(Source):
             )
         return stacks
 
-    def label_dtype(self, field: str) -> np.dtype[Any]:
-        """Label maps that are saved in a wider type than uint8 have to be read to tell."""
-        values = {0, self.ignore_values.get(field, 0)}
-        if field in self._values:
-            values |= self._values[field]
-        else:
-            having = self._having(field)
-            wide = [case for case, info in having if info.fields[field].dtype != "uint8"]
-            values |= self._read_values(wide, field)
-        return smallest_label_dtype(min(values), max(values))
-
-    def channel_count(self, field: str) -> int:
-        return self._channels[field]
-
     def digest(self, patient: int) -> int:
         sizes = [
-            # Saved states know a NIfTI pair by the file that names it.
-            sum(path.stat().st_size for path in ([Path(file)] if _is_nifti(file) else parts))
-            for source in self._cases[patient].fields.values()
+            sum(path.stat().st_size for path in _sized_files(file, parts))
+            for source in self.cases[patient].fields.values()
             for file, parts in zip(source.files, field_files(source), strict=True)
         ]
         return zlib.crc32(
             repr((sizes, self._options.orient)).encode() + self.geometry(patient).header
         )
 
-    def attributes(self, patient: int) -> Mapping[str, Attribute]:
-        return self._cases[patient].attributes
+    def label_values(self, field: str, skipped_type: str | None = None) -> frozenset[int]:
+        """Read a label field's maps side by side, and return the values in them."""
 
-    def labelled(self, patient: int) -> bool:
-        return any(name in self._cases[patient].fields for name in self.labels)
+        def read(case: Case) -> set[int]:
+            slices = load_field(case, field, self._options).voxels.swapaxes(0, 1)
+            return {value for pixels in slices for value in value_counts(pixels)[0].tolist()}
 
-    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
-        source = self._cases[patient].fields.get(field)
-        return () if source is None else tuple(sorted(set(source.classes))) or None
-
-    def instance_numbers(self, patient: int) -> tuple[int | None, ...] | None:
-        info = self._infos[patient]
-        return info.instance_numbers if info.geometry.is_native(self.plane) else None
-
-    def class_counts(self, patient: int, field: str) -> ClassCounts:
-        return count_classes(self.open(patient, [field])[field], self.ignore_values.get(field))
-
-    def geometry(self, patient: int) -> Geometry:
-        return self._infos[patient].geometry
+        cases = [
+            case for case, info in self._having(field) if info.fields[field].dtype != skipped_type
+        ]
+        with ThreadPoolExecutor(min(loky.cpu_count(), 4)) as pool:
+            return frozenset().union(*pool.map(read, cases))
 
     def _load(self, patient: int, name: str) -> Volume:
-        case, geometry = self._cases[patient], self.geometry(patient)
+        case, geometry = self.cases[patient], self.geometry(patient)
         if name not in case.fields:
-            return unlabelled_volume(geometry, self._channels[name], self.ignore_values[name])
+            return unlabelled_volume(geometry, self.fields[name], self.labels[name].ignore or 0)
         volume = load_field(case, name, self._options)
         changed = case.reference if _grid(volume.geometry) != _grid(geometry) else None
-        if changed or len(volume.voxels) != self._channels[name]:
+        if changed or len(volume.voxels) != self.fields[name]:
             raise ConversionError(
                 f"{changed or case.fields[name].files[0]} has changed since the dataset was made. "
                 "Make the dataset again."
@@ -147,21 +122,8 @@ class FileSource(Source):
 
     def _having(self, field: str) -> list[tuple[Case, CaseInfo]]:
         return [
-            pair for pair in zip(self._cases, self._infos, strict=True) if field in pair[0].fields
+            pair for pair in zip(self.cases, self._infos, strict=True) if field in pair[0].fields
         ]
-
-    def _values_in(self, field: str) -> set[int]:
-        self._values[field] = self._read_values([case for case, _ in self._having(field)], field)
-        return self._values[field]
-
-    def _read_values(self, cases: list[Case], field: str) -> set[int]:
-        def read(case: Case) -> set[int]:
-            voxels = load_field(case, field, self._options).voxels
-            slices = voxels.swapaxes(0, 1)
-            return {value for pixels in slices for value in value_counts(pixels)[0].tolist()}
-
-        with ThreadPoolExecutor(min(loky.cpu_count(), 4)) as pool:
-            return set().union(*pool.map(read, cases))
 
     def _count_channels(self, field: str) -> int:
         having = {info.fields[field].channels: case.id for case, info in self._having(field)}
@@ -174,12 +136,48 @@ class FileSource(Source):
         return next(iter(having), 1)
 
 
+class FileLabels(LoadedLabels):
+    """A label field of unconverted scans. Patients that lack it hold only the ignore value."""
+
+    _source: FileSource
+
+    def __init__(self, name: str, source: FileSource, cohort: Cohort) -> None:
+        super().__init__(
+            name,
+            source,
+            class_names=names_by_value(cohort.class_names.get(name, {})),
+            ignore=cohort.ignore_values.get(name),
+            regions=cohort.regions.get(name, {}),
+            regions_class_order=cohort.regions_class_order.get(name, ()),
+        )
+        if self.ignore is None and () in self.mask_sets():
+            values = source.label_values(name)
+            self.ignore = ignore_value({*values, *self.class_names})
+            self._values = values | {self.ignore}
+
+    def dtype(self) -> np.dtype[Any]:
+        return label_dtype({self.ignore or 0, *(self._values or self._wide_values)})
+
+    @cached_property
+    def _wide_values(self) -> frozenset[int]:
+        """The values in the maps that are not saved as uint8, which have to be read to tell."""
+        return self._source.label_values(self.name, skipped_type="uint8")
+
+    def counts(self, patient: int) -> ClassCounts:
+        return count_classes(self._stack(patient), self.ignore)
+
+    def annotated(self, patient: int) -> Masks:
+        files = self._source.cases[patient].fields.get(self.name)
+        return () if files is None else tuple(sorted(set(files.classes))) or None
+
+
+def _sized_files(file: str, parts: Sequence[Path]) -> Sequence[Path]:
+    """Saved states know a NIfTI pair by the file that names it, and other scans by all parts."""
+    return [Path(file)] if format_name(file) == "nifti" else parts
+
+
 def _grid(geometry: Geometry) -> tuple[object, ...]:
     return geometry.shape, geometry.affine, geometry.orientation
-
-
-def _is_nifti(file: str) -> bool:
-    return format_name(file) == "nifti"
 
 
 def _warn(texts: Iterable[str]) -> None:

@@ -11,12 +11,12 @@ from asyncslice.statistics import enclosing_box
 def find_nonzero(source: Source, patient: int) -> Nonzero:
     """Return a patient's box from the catalog, or else by reading its images once."""
     owner, number = source.owner(patient)
-    if box := owner.nonzero_box(number):
+    if box := owner.facts(number).nonzero_box:
         return Nonzero(box, {})
     if number not in owner.surveyed:
-        images = owner.fields and [name for name in owner.fields if name not in owner.labels]
+        images = [name for name in owner.fields or () if name not in owner.labels]
         boxes, statistics = [], {}
-        for name, stack in owner.open(number, images).items():
+        for name, stack in owner.stacks(number, images).items():
             if name not in owner.labels:
                 loaded = _in_memory(stack)
                 boxes.append(loaded.nonzero_box())

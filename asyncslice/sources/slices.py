@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncslice.grid import Array
 from asyncslice.read.plan import NEAREST, TYPES, Plan, plain_outputs
-from asyncslice.sources.base import Source
+from asyncslice.sources.labels import LabelField
 from asyncslice.sources.runner import Runner
 from asyncslice.sources.stack import Stack
 from asyncslice.statistics import value_counts
@@ -65,14 +65,6 @@ def stored_slices(stack: Stack, positions: Array, runner: Runner | None = None) 
         yield from voxels.swapaxes(0, 1)
 
 
-def delivered_labels(stack: Stack, stored: Array) -> Array:
-    """Return what some stored labels become under the stack's class table."""
-    if stack.classes is None:
-        return stored
-    table = dict(stack.classes.tolist())
-    return np.array([table.get(value, 0) for value in stored.tolist()], np.int64)
-
-
 def class_mask(stack: Stack, pixels: Array, classes: Sequence[int]) -> Array:
     """Return where a label slice's (channels, height, width) stored values hold some classes."""
     if stack.one_hot is not None:
@@ -83,11 +75,9 @@ def class_mask(stack: Stack, pixels: Array, classes: Sequence[int]) -> Array:
     return np.asarray(mask[0] if len(mask) == 1 else mask.any(axis=0))
 
 
-def patient_counts(source: Source, patient: int, field: str, stack: Stack) -> ClassCounts:
-    """Return the `class_counts` of an opened label stack, without loading it again."""
-    if source.loads_volumes:
-        return count_classes(stack, source.ignore_values.get(field))
-    return source.class_counts(patient, field)
+def patient_counts(labels: LabelField, patient: int, stack: Stack) -> ClassCounts:
+    """Return the `counts` of an opened label stack, without loading it again."""
+    return count_classes(stack, labels.ignore) if labels.loads_volumes else labels.counts(patient)
 
 
 def count_classes(stack: Stack, ignore: int | None) -> ClassCounts:
@@ -98,7 +88,7 @@ def count_classes(stack: Stack, ignore: int | None) -> ClassCounts:
     for index, pixels in enumerate(stored_slices(stack, positions)):
         if stack.one_hot is None:
             stored, voxels = value_counts(pixels)
-            classes = delivered_labels(stack, stored)
+            classes = stack.delivered(stored)
         else:
             classes, voxels = np.array(stack.one_hot), np.count_nonzero(pixels, axis=(1, 2))
         entries.append(np.array([np.full(len(voxels), index), classes, voxels], np.int64))

@@ -1,7 +1,7 @@
 """The slices of one field of one patient, as the kernel reads them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncslice.grid import Array
 from asyncslice.read.arrays import readable
-from asyncslice.read.plan import Chunks
+from asyncslice.read.plan import CLASS, Chunks
 from asyncslice.statistics import (
     Box,
     ChannelStatistics,
@@ -30,6 +30,8 @@ class Stack(ABC):
     Attributes:
         shape: Channels, slices, height and width.
         flipped: Whether positions, which follow space, run against the source file's indices.
+        statistics: Each channel's, over the whole volume.
+        one_hot: For a label map whose channels are its classes, each channel's class.
         classes: The kernel's table of what each label becomes, if labels are mapped.
         held_bytes: The memory that its voxels take.
     """
@@ -40,22 +42,28 @@ class Stack(ABC):
     slope: float
     intercept: float
     flipped: bool
+    statistics: tuple[ChannelStatistics, ...]
+    one_hot: tuple[int, ...] | None
     classes: Array | None = None
     held_bytes = 0
-
-    @property
-    @abstractmethod
-    def statistics(self) -> tuple[ChannelStatistics, ...]:
-        """Each channel's statistics over the whole volume."""
-
-    @property
-    @abstractmethod
-    def one_hot(self) -> tuple[int, ...] | None:
-        """For a label map whose channels are its classes, each channel's class."""
 
     @abstractmethod
     def distinct_values(self) -> list[int]:
         """The stored values of a label map, ascending. 0 may be listed though it does not occur."""
+
+    def delivered(self, stored: Array) -> Array:
+        """Return what some stored labels become."""
+        return stored if self.classes is None else look_up(dict(self.classes.tolist()), stored)
+
+    def class_table(self) -> Array:
+        """Return a new table of what each stored label becomes, even if that is itself."""
+        stored = np.union1d(self.distinct_values(), 0).astype(np.int64)
+        return np.array([*zip(stored, self.delivered(stored), strict=True)], CLASS)
+
+    def replace_label(self, old: int | None, new: int | None) -> None:
+        """Deliver one label in place of another."""
+        self.classes = table = self.class_table()
+        table["delivered"][table["delivered"] == old] = new
 
 
 class ArrayStack(Stack):
@@ -85,11 +93,11 @@ class ArrayStack(Stack):
         self._padding = padding
 
     @cached_property
-    def statistics(self) -> tuple[ChannelStatistics, ...]:
+    def statistics(self) -> tuple[ChannelStatistics, ...]:  # type: ignore[override]
         return channel_statistics(self._voxels, self.slope, self.intercept, self._padding)
 
     @cached_property
-    def one_hot(self) -> tuple[int, ...] | None:
+    def one_hot(self) -> tuple[int, ...] | None:  # type: ignore[override]
         if len(self._voxels) == 1 or len(np.setdiff1d(value_counts(self._voxels)[0], 0)) > 1:
             return None
         from asyncslice.alignment import background_channel  # Its package is slow to import.
@@ -118,3 +126,9 @@ class ArrayReader:
 
     def explain(self, error: BaseException) -> BaseException:
         return error
+
+
+def look_up(table: Mapping[int, int], labels: Array) -> Array:
+    """Return the new value of each label, or 0 if the table has none."""
+    distinct, places = np.unique(labels, return_inverse=True)
+    return np.array([table.get(value, 0) for value in distinct.tolist()], np.int64)[places]

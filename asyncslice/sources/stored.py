@@ -1,20 +1,22 @@
 """A converted store as a source."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from asyncslice.checks import listing
+from asyncslice.checks import listing, one_of
 from asyncslice.errors import UsageError
-from asyncslice.grid import PLANES, Geometry
-from asyncslice.sources.base import Source
+from asyncslice.grid import PLANES
+from asyncslice.sources.base import PatientFacts, Source
+from asyncslice.sources.labels import LabelField, Masks
 from asyncslice.sources.stack import Stack
-from asyncslice.statistics import Box, ChannelStatistics, smallest_label_dtype
-from asyncslice.store.catalog import MaskSets
+from asyncslice.spelling import names_by_value
+from asyncslice.statistics import smallest_label_dtype
 from asyncslice.store.counts import ClassCounts, channel_classes
-from asyncslice.store.records import Attribute, PatientRecord
+from asyncslice.store.records import PatientRecord
 from asyncslice.store.store import Store
 
 
@@ -23,137 +25,123 @@ class StoredStack(Stack):
 
     def __init__(self, store: Store, record: PatientRecord, field: str, plane: str) -> None:
         entry = record.fields[field]
-        self.shape = (len(entry.statistics), *record.geometry.stack_shape(plane))
-        self.dtype = np.dtype(entry.dtype)
-        self.slope = entry.slope
-        self.intercept = entry.intercept
-        self.flipped = record.geometry.is_flipped(plane)
         self.reader = store.reader(record, field, plane)
-        self._statistics = entry.statistics
-        self._catalog, self._record, self._field = store.catalog, record, field
+        self.shape = self.reader.shape
+        self.dtype = np.dtype(entry.dtype)
+        self.slope, self.intercept, self.statistics = entry.slope, entry.intercept, entry.statistics
+        self.flipped = record.geometry.is_flipped(plane)
+        self._present = record.labels[field].present if field in record.labels else ()
         one_hot = store.catalog.settings.one_hot
-        is_one_hot = field in one_hot and record.annotated.get(field) != ()
-        self._one_hot = channel_classes(self.shape[0], one_hot[field]) if is_one_hot else None
-
-    @property
-    def statistics(self) -> tuple[ChannelStatistics, ...]:
-        return self._statistics
-
-    @property
-    def one_hot(self) -> tuple[int, ...] | None:
-        return self._one_hot
+        is_one_hot = field in one_hot and record.has_map(field)
+        self.one_hot = channel_classes(self.shape[0], one_hot[field]) if is_one_hot else None
 
     def distinct_values(self) -> list[int]:
-        record = self._catalog.record(self._catalog.number(self._record))
-        return sorted([0, *record.labels[self._field].present])
+        return sorted([0, *self._present])
+
+
+class _Records:
+    """A store's patient records. The last one is kept, since questions about it come in a row."""
+
+    def __init__(self, store: Store) -> None:
+        self.catalog = store.catalog
+        self._last = 0, self.catalog.record(0)
+
+    def __getitem__(self, patient: int) -> PatientRecord:
+        if (last := self._last)[0] != patient:
+            self._last = last = patient, self.catalog.record(patient)
+        return last[1]
+
+
+class StoredLabels(LabelField):
+    """A store's label field, of which the catalog tells all."""
+
+    def __init__(self, name: str, where: str, records: _Records, plane: str) -> None:
+        self._records, self._catalog, self._plane = records, records.catalog, plane
+        settings = self._catalog.settings
+        super().__init__(
+            name,
+            where,
+            names_by_value(settings.class_names.get(name, {})),
+            settings.ignore_values.get(name),
+            settings.regions.get(name, {}),
+            settings.regions_class_order.get(name, ()),
+        )
+        if name in settings.one_hot:
+            channels = len(records[0].fields[name].statistics)
+            self.one_hot = channel_classes(channels, settings.one_hot[name])
+
+    def values(self) -> frozenset[int]:
+        return self._catalog.label_values(self.name) | {0}
+
+    def may_hold(self, value: int) -> bool:
+        low, high = self._catalog.ranges[self.name]
+        return low <= value <= high and value in self.values()
+
+    def dtype(self) -> np.dtype[Any]:
+        return smallest_label_dtype(*self._catalog.ranges[self.name])
+
+    def counts(self, patient: int) -> ClassCounts:
+        record = self._records[patient]
+        counts = self._catalog.class_counts(record, self.name, self._plane)
+        return counts.flipped() if record.geometry.is_flipped(self._plane) else counts
+
+    def annotated(self, patient: int) -> Masks:
+        return self._records[patient].annotated.get(self.name)
+
+    def mask_sets(self) -> Counter[Masks]:
+        return self._catalog.mask_sets(self.name)
 
 
 class StoreSource(Source):
     """One plane of a store, local or remote."""
 
     plane: str
-    fields: tuple[str, ...]
+    fields: dict[str, int]
 
     def __init__(self, store: Store, plane: str | None) -> None:
-        self._store = store
-        self._last: tuple[int, PatientRecord] | None = None
-        catalog, settings = store.catalog, store.catalog.settings
-        self.name = store.storage.location
-        self.origin: str = settings.conversion.get("source", self.name)
+        catalog, settings, name = store.catalog, store.catalog.settings, store.storage.location
+        super().__init__(name, settings.conversion.get("source", name), catalog.patients)
+        self._store, self._records = store, _Records(store)
         self.plane = settings.planes[0] if plane is None else plane
         if self.plane not in settings.planes:
-            raise self._missing_plane()
-        self.patients = catalog.patients
+            raise self._missing_plane(one_of("plane", PLANES, plane))
         self.depths = catalog.shapes[self.plane][:, 0].copy()
         self.shapes = catalog.shapes[self.plane][:, 1:].copy()
-        self.fields = tuple(settings.fields)
-        self.labels = tuple(settings.labels)
-        self.class_names = settings.class_names
+        first = self._records[0]
+        self.fields = {field: len(first.fields[field].statistics) for field in settings.fields}
+        self.labels = {
+            field: StoredLabels(field, name, self._records, self.plane) for field in settings.labels
+        }
         self.channel_names = settings.channel_names
-        self.ignore_values = settings.ignore_values
-        self.one_hot = settings.one_hot
-        self.regions = settings.regions
-        self.regions_class_order = settings.regions_class_order
         self.latency_bound = store.storage.latency_bound
 
-    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
-        record = self._record(patient)
+    def facts(self, patient: int) -> PatientFacts:
+        record = self._records[patient]
+        geometry, box = record.geometry, record.nonzero_box
+        if box is not None:
+            sides = list(box)
+            box = (sides.pop(2 - geometry.planes[self.plane]), *sides)
+        numbers = record.instance_numbers if geometry.is_native(self.plane) else None
+        labelled = bool(self.labels) and record.labelled
+        return PatientFacts(labelled, record.attributes, geometry, numbers, box)
+
+    def stacks(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
+        record = self._records[patient]
         return {
             name: StoredStack(self._store, record, name, self.plane)
             for name in fields or self.fields
         }
 
-    def label_dtype(self, field: str) -> np.dtype[Any]:
-        return smallest_label_dtype(*self._store.catalog.ranges[field])
-
-    def may_hold(self, field: str, value: int) -> bool:
-        low, high = self._store.catalog.ranges[field]
-        return low <= value <= high and super().may_hold(field, value)
-
-    def classes(self, field: str) -> tuple[int, ...]:
-        if field not in self.one_hot:
-            return super().classes(field)
-        return tuple(filter(None, channel_classes(self.channel_count(field), self.one_hot[field])))
-
-    def channel_count(self, field: str) -> int:
-        return len((self._last or self._parse(0))[1].fields[field].statistics)
-
-    def _find_label_values(self, field: str) -> Iterator[int]:
-        return iter({0, *self._store.catalog.label_values(field)})
-
-    def mask_sets(self, field: str) -> MaskSets:
-        """How many patients have each value of `annotated`."""
-        return self._store.catalog.mask_sets(field)
-
     def digest(self, patient: int) -> int:
         return int(self._store.catalog.digests[patient])
 
-    def attributes(self, patient: int) -> Mapping[str, Attribute]:
-        return self._record(patient).attributes
-
-    def labelled(self, patient: int) -> bool:
-        return bool(self.labels) and self._record(patient).labelled
-
-    def annotated(self, patient: int, field: str) -> tuple[int, ...] | None:
-        return self._record(patient).annotated.get(field)
-
-    def geometry(self, patient: int) -> Geometry:
-        return self._record(patient).geometry
-
-    def instance_numbers(self, patient: int) -> tuple[int | None, ...] | None:
-        """Each slice's InstanceNumber by source index, in the plane of a DICOM series."""
-        record = self._record(patient)
-        return record.instance_numbers if record.geometry.is_native(self.plane) else None
-
-    def nonzero_box(self, patient: int) -> Box | None:
-        """The positions, rows and columns at which an image is not 0; None if it is not stored."""
-        record = self._record(patient)
-        if record.nonzero_box is None:
-            return None
-        sides = list(record.nonzero_box)
-        return (sides.pop(2 - record.geometry.planes[self.plane]), *sides)
-
-    def class_counts(self, patient: int, field: str) -> ClassCounts:
-        return self._store.catalog.source_class_counts(patient, field, self.plane)
-
-    def _record(self, patient: int) -> PatientRecord:
-        """A patient's record. The last one is kept, since questions about it come in a row."""
-        last = self._last
-        return (last if last and last[0] == patient else self._parse(patient))[1]
-
-    def _parse(self, patient: int) -> tuple[int, PatientRecord]:
-        self._last = parsed = patient, self._store.catalog.record(patient, labels=False)
-        return parsed
-
-    def _missing_plane(self) -> UsageError:
-        if self.plane not in PLANES:
-            return UsageError(f"plane must be one of {listing(PLANES)}, not {self.plane!r}.")
+    def _missing_plane(self, missing: str) -> UsageError:
         settings = self._store.catalog.settings
         words = ["asyncslice-convert", settings.conversion.get("source", "SOURCE"), self.name]
         words += settings.conversion.get("arguments", [])
-        for plane in (*settings.planes, self.plane):
+        for plane in (*settings.planes, missing):
             words += ["--plane", plane]
         return UsageError(
-            f"{self.name} has no {self.plane} slices, only {listing(settings.planes)}. "
+            f"{self.name} has no {missing} slices, only {listing(settings.planes)}. "
             f"Add them with: {shlex.join(words)}"
         )

@@ -1,16 +1,14 @@
 """The `unannotated` option: what is known of a patient that lacks the mask of some class."""
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from asyncslice.checks import listing
-from asyncslice.read.plan import CLASS
-from asyncslice.sources.base import Masks, Source
-from asyncslice.sources.derived import DerivedSource
-from asyncslice.sources.slices import delivered_labels
+from asyncslice.sources.base import Source
+from asyncslice.sources.labels import LabelField, Masks, free_value
 from asyncslice.sources.stack import Stack
 from asyncslice.statistics import smallest_label_dtype
 from asyncslice.store.counts import ClassCounts
@@ -18,81 +16,84 @@ from asyncslice.store.counts import ClassCounts
 
 def mark_unannotated(source: Source, option: str | None) -> Source:
     """Return the source with the unlabelled voxels of such patients as `option` says."""
-    if option == "background":
-        return source
-    marked = UnannotatedSource(source, is_chosen=option == "ignore")
-    return marked if marked.incomplete else source
+    marked = {}
+    for name, labels in source.labels.items() if option != "background" else ():
+        sets = () if labels.one_hot else labels.mask_sets()
+        if incomplete := {masks for masks in sets if masks and set(labels.classes) - set(masks)}:
+            marked[name] = PartialLabels(labels, incomplete, source, is_chosen=option == "ignore")
+    return source.with_labels(marked)
 
 
-class UnannotatedSource(DerivedSource):
-    """A source whose 0 is the ignore value in patients that lack a mask, which any 0 may hide.
+class PartialLabels(LabelField):
+    """Labels whose 0 is the ignore value in patients that lack a mask, which any 0 may hide.
 
     Args:
+        incomplete: The sets of masks that lack a class.
         is_chosen: Whether the user asked for that. Otherwise it is refused where most patients lack
             a mask, since a missing one may then well mean an absent structure.
-
-    Attributes:
-        incomplete: By label field, the sets of masks that lack a class.
     """
 
-    def __init__(self, inner: Source, *, is_chosen: bool) -> None:
-        super().__init__(inner)
-        self.incomplete: dict[str, set[Masks]] = {}
-        self._shares: dict[str, str] = {}
-        for field in inner.labels:
-            counts = {masks: n for masks, n in inner.mask_sets(field).items() if masks != ()}
-            if field in inner.one_hot or not any(counts):
-                continue
-            classes = set(inner.classes(field))
-            if not (incomplete := {masks for masks in counts if masks and classes - set(masks)}):
-                continue
-            self.incomplete[field] = set(incomplete)
-            lacking, labelled = sum(map(counts.__getitem__, incomplete)), sum(counts.values())
-            if 2 * lacking > labelled and not is_chosen:
-                self._shares[field] = f"{lacking} of the {labelled}"
-            if field not in self.ignore_values:
-                self.ignore_values = {**self.ignore_values, field: inner.free_label(field)}
+    ignore: int
 
-    def open(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
-        stacks = self.inner.open(patient, fields)
-        for field, stack in stacks.items():
-            if self.lacks_masks(patient, field):
-                stored = np.union1d(stack.distinct_values(), 0).astype(np.int64)
-                delivered = delivered_labels(stack, stored)
-                delivered = np.where(delivered == 0, self.ignore_values[field], delivered)
-                stack.classes = np.array([*zip(stored, delivered, strict=True)], CLASS)
-        return stacks
+    def __init__(
+        self, inner: LabelField, incomplete: set[Any], source: Source, *, is_chosen: bool
+    ) -> None:
+        super().__init__(**inner.description())
+        self._inner, self._incomplete, self._ids = inner, incomplete, source.patients
+        self.classes, counts = inner.classes, inner.mask_sets()
+        if inner.ignore is None:
+            self.ignore = free_value(
+                {*self.classes, *(() if self.loads_volumes else self.values())}
+            )
+        self._lacking = sum(counts[masks] for masks in incomplete)
+        self._labelled = counts.total() - counts[()]
+        self._is_refused = 2 * self._lacking > self._labelled and not is_chosen
 
-    def lacks_masks(self, patient: int, field: str) -> bool:
-        """Return whether a patient has masks for some classes of a field, but not for all."""
-        return field in self.incomplete and self.annotated(patient, field) in self.incomplete[field]
+    def values(self) -> frozenset[int]:
+        return self._inner.values()
 
-    def label_padding(self, patient: int, field: str) -> int:
-        if self.lacks_masks(patient, field):
-            return self.ignore_values[field]
-        return super().label_padding(patient, field)
+    def may_hold(self, value: int) -> bool:
+        return self._inner.may_hold(value)
 
-    def label_refusal(self, patient: int, field: str) -> str | None:
-        if field not in self._shares or not self.lacks_masks(patient, field):
-            return None
-        names, masks = self.class_names.get(field, {}), self.annotated(patient, field) or ()
-        missing = [names.get(str(c), c) for c in self.classes(field) if c not in masks]
-        return (
-            f"Patient {self.patients[patient]!r} has no mask for {listing(missing)}, and "
-            f"{self._shares[field]} labelled patients of {self.name} lack one. If a missing mask "
-            'means that the structure is absent, give the dataset unannotated="background". If it '
-            'was just not drawn, give unannotated="ignore", or keep the classes that all have with '
-            "classes=."
-        )
+    def original_classes(self) -> set[tuple[str, int]]:
+        return self._inner.original_classes()
 
-    def label_dtype(self, field: str) -> np.dtype[Any] | None:
-        dtype = self.inner.label_dtype(field)
-        if dtype is None or field not in self.incomplete:
-            return dtype
-        return np.promote_types(dtype, smallest_label_dtype(0, self.ignore_values[field]))
+    def annotated(self, patient: int) -> Masks:
+        return self._inner.annotated(patient)
 
-    def class_counts(self, patient: int, field: str) -> ClassCounts:
-        counts = self.inner.class_counts(patient, field)
-        if field in self._shares or not self.lacks_masks(patient, field):
+    def mask_sets(self) -> Counter[Masks]:
+        return self._inner.mask_sets()
+
+    def dtype(self) -> np.dtype[Any] | None:
+        own, needed = self._inner.dtype(), smallest_label_dtype(0, self.ignore)
+        return None if own is None else np.promote_types(own, needed)
+
+    def counts(self, patient: int) -> ClassCounts:
+        counts = self._inner.counts(patient)
+        if self._is_refused or not self._lacks_masks(patient):
             return counts
         return replace(counts, ignored=~np.isin(np.arange(counts.depth), counts.slices))
+
+    def relabel(self, patient: int, stack: Stack) -> None:
+        self._inner.relabel(patient, stack)
+        if self._lacks_masks(patient):
+            stack.replace_label(0, self.ignore)
+
+    def padding(self, patient: int) -> int:
+        return self.ignore if self._lacks_masks(patient) else super().padding(patient)
+
+    def refusal(self, patient: int) -> str | None:
+        if not (self._is_refused and self._lacks_masks(patient)):
+            return None
+        masks = self.annotated(patient) or ()
+        missing = [self.class_names.get(c, c) for c in self.classes if c not in masks]
+        return (
+            f"Patient {self._ids[patient]!r} has no mask for {listing(missing)}, and "
+            f"{self._lacking} of the {self._labelled} labelled patients of {self.where} lack one. "
+            "If a missing mask means that the structure is absent, give the dataset "
+            'unannotated="background". If it was just not drawn, give unannotated="ignore", or '
+            "keep the classes that all have with classes=."
+        )
+
+    def _lacks_masks(self, patient: int) -> bool:
+        return self.annotated(patient) in self._incomplete

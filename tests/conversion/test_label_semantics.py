@@ -179,7 +179,7 @@ def test_nnunets_ignore_class_is_no_class_and_fills_missing_maps(tmp_path, store
     with pytest.warns(AsyncSliceWarning, match="value 2 of 'label' as `ignore`"):
         assert convert(source, store).converted == []
     assert classes_by_slice(store) == [(), (1,), (), ()]
-    counts = SliceDataset(store).source.class_counts(0, "label")
+    counts = SliceDataset(store).source.labels["label"].counts(0)
     assert counts.ignored.tolist() == [True, False, False, True]
     assert [row["value"] for row in info(store)["classes"]["label"]] == [1]
 

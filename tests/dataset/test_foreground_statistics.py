@@ -8,7 +8,7 @@ import pytest
 from support import nibabel_slices, save_scan
 from support.study import Site, one_batch
 
-from asyncslice import SliceDataset, UsageError, augment, concat, convert
+from asyncslice import SliceDataset, UsageError, View, augment, concat, convert
 from asyncslice.dataset.foreground_statistics import Histogram
 
 
@@ -116,6 +116,23 @@ def test_a_function_is_a_source_too():
     assert dataset.foreground_statistics() == {"ct": exactly([image[image % 3 > 0]])}
     with pytest.raises(UsageError, match="no label field 'label'"):
         SliceDataset.from_function(lambda _: {"ct": image}, {"p": 2}).foreground_statistics()
+
+
+def test_statistics_of_other_channels_are_refused_as_soon_as_that_can_be_known(either):
+    five = {"low": [0] * 5, "high": [9] * 5, "mean": [4] * 5, "std": [2] * 5}
+    image = either.fields[0]
+    for make in (
+        lambda: either.with_options(normalize=five),
+        lambda: either.with_options(normalize={image: ["zscore", five]}),
+        lambda: either.views(a=View(normalize=five)),
+    ):
+        with pytest.raises(UsageError, match=f"statistics of 5 channels, but '{image}' of"):
+            make()
+    assert len(either.with_options(normalize=five, fields=["label"])[0]["label"]) == 1
+    load = lambda _: {"ct": np.ones((2, 1, 3, 3))}  # noqa: E731
+    unloaded = SliceDataset.from_function(load, {"p": 1}, normalize=five)
+    with pytest.raises(UsageError, match="5 channels, but 'ct' of .* has 2"):
+        unloaded[0]
 
 
 def test_many_distinct_values_take_bounded_memory(monkeypatch):

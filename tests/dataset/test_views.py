@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import nibabel as nib
 import numpy as np
 import pytest
 from scipy.stats import chisquare, kstest
@@ -169,10 +170,31 @@ def test_crop_above_draws_all_such_voxels_evenly(dataset, size, above, draws):
     assert chisquare(list(drawn.values())).pvalue > 1e-3
 
 
-def test_crop_above_needs_no_labels_and_takes_any_window_if_no_voxel_is(dataset):
+def test_crop_above_needs_no_labels(dataset):
     images = dataset.with_options(fields=["ct"], size=(1, 1)).select([3] * 50)
     assert one_batch(images.augment(Crop(above=900)))["ct"].min() > 900
-    assert len(np.unique(one_batch(images.augment(Crop(above=5000)))["ct"])) > 20
+
+
+@pytest.mark.parametrize("kind", ["store", "files", "function"])
+def test_crop_above_takes_any_window_of_a_dark_patient_and_is_refused_if_all_are(tmp_path, kind):
+    dark = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
+    volumes = {"a_dark": dark, "bright": dark + 100}
+    for name, voxels in volumes.items():
+        (tmp_path / "in").mkdir(exist_ok=True)
+        nib.save(nib.Nifti1Image(voxels.T, np.eye(4)), tmp_path / "in" / f"{name}.nii")
+    if kind == "store":
+        convert(tmp_path / "in", tmp_path / "store", label="none", workers=0)
+        dataset = SliceDataset(tmp_path / "store")
+    elif kind == "files":
+        dataset = SliceDataset.from_files(tmp_path / "in", label="none")
+    else:
+        slices = dict.fromkeys(volumes, 3)
+        dataset = SliceDataset.from_function(lambda name: {"image": volumes[name]}, slices)
+    voxels = dataset.with_options(size=(1, 1, 1), normalize=(0, 256)).per_patient(100)
+    drawn = one_batch(voxels.augment(Crop(above=158)), seed=0)["image"].reshape(2, 100) * 256
+    assert len(set(drawn[0])) > 30 and set(drawn[1]) == {159}
+    with pytest.raises(UsageError, match="No voxel of 'image' .* above 159: the greatest is 159"):
+        voxels.augment(Crop(above=159))
 
 
 def test_what_makes_no_sense_is_refused_when_it_is_made(dataset):
@@ -187,7 +209,7 @@ def test_what_makes_no_sense_is_refused_when_it_is_made(dataset):
         (lambda: sized.views(a=View(size=(4, 4, 4))), "same number of axes"),
         (lambda: sized.views(a=View(fields=["pet"])), "no field 'pet'"),
         (lambda: sized.augment(Elastic()).views(a=View(Flip())), "Elastic deforms one window"),
-        (lambda: sized.views(tile=View()).tiles(), '"tile" twice'),
+        (lambda: sized.views(tile=View()).tiles(), "'tile' twice"),
         (lambda: dataset.views(a=View(), b=View(spacing=(2, 2))), "needs a size"),
         (lambda: View(pad=0), "no option 'pad'"),
         (lambda: View(print), "View takes steps"),

@@ -39,8 +39,18 @@ def test_an_unlabelled_patient_reads_as_the_ignore_value(tmp_path, value, ignore
     dataset = assert_same_samples(tmp_path / "in", tmp_path / "s", allow_unlabelled=True)
     assert dataset.ignore_value == ignored
     assert (volume_of(dataset, "label", "b") == ignored).all()
-    assert [dataset.source.labelled(patient) for patient in (0, 1)] == [True, False]
-    assert [dataset.source.annotated(patient, "label") for patient in (0, 1)] == [None, ()]
+    assert [dataset.source.facts(patient).labelled for patient in (0, 1)] == [True, False]
+    assert [dataset.source.labels["label"].annotated(patient) for patient in (0, 1)] == [None, ()]
+
+
+def test_wide_label_maps_are_read_once_for_all_datasets_that_follow(tmp_path):
+    write_nifti(tmp_path / "in/images/a.nii")
+    label = write_nifti(tmp_path / "in/labels/a.nii", MASK * np.int32(300))
+    dataset = SliceDataset.from_files(tmp_path / "in")
+    moved = label.rename(tmp_path / "away.nii")
+    sized = dataset.with_options(size=(4, 4)).per_patient()
+    moved.rename(label)
+    assert sized[0]["label"].dtype == np.int16
 
 
 def test_series_and_resampling_give_the_samples_of_a_store(tmp_path):

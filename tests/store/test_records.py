@@ -55,7 +55,7 @@ def test_the_nonzero_box_spans_all_images_in_every_plane(tmp_path):
         volume = dataset.volume("a")
         places = np.argwhere((volume["t1"][0] != 0) | (volume["t2"][0] != 0))
         expected = np.column_stack([places.min(axis=0), places.max(axis=0) + 1])
-        np.testing.assert_array_equal(dataset.source.nonzero_box(0), expected)
+        np.testing.assert_array_equal(dataset.source.facts(0).nonzero_box, expected)
 
 
 @pytest.mark.parametrize(
@@ -64,5 +64,6 @@ def test_the_nonzero_box_spans_all_images_in_every_plane(tmp_path):
 )
 def test_older_stores_tell_their_label_values_and_masks(name, values, masks):
     source = SliceDataset(CHECKOUT / f"tests/fixtures/{name}.zarr").source
-    assert (source.label_values("label"), source.mask_sets("label")) == (values, Counter(masks))
-    assert source.nonzero_box(0) is None
+    labels = source.labels["label"]
+    assert (labels.values(), labels.mask_sets()) == (values, Counter(masks))
+    assert source.facts(0).nonzero_box is None

@@ -38,7 +38,7 @@ def test_it_gives_its_known_values():
     found = []
     dataset.filter(lambda record: found.append(record.classes))
     assert found == [(1,), (200,), (), ()]
-    assert (dataset.source.ignore_values, dataset.source.labelled(1)) == ({"label": 255}, False)
+    assert (dataset.ignore_value, dataset.source.facts(1).labelled) == (255, False)
     assert command("verify", STORE).status == 0
 
 

@@ -51,9 +51,9 @@ def test_its_catalog_tells_classes_regions_and_boxes():
     dataset.filter(lambda record: found.append((record.classes, record.foreground)))
     assert found == [((1, 3), 531), ((2,), 530), ((3,), 1), ((), 0), ((), 0), ((), 0)]
     source = dataset.source
-    assert source.regions == {"label": {"whole": [1, 2, 3], "core": [2, 3], "centre": [3]}}
-    assert source.regions_class_order == {"label": [1, 2, 3]}
-    assert source.nonzero_box(1) == ((0, 3), (2, 20), (0, 35))
+    assert source.labels["label"].regions == {"whole": [1, 2, 3], "core": [2, 3], "centre": [3]}
+    assert source.labels["label"].regions_class_order == [1, 2, 3]
+    assert source.facts(1).nonzero_box == ((0, 3), (2, 20), (0, 35))
 
 
 def test_its_state_resumes_where_it_stood():
