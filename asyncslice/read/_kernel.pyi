@@ -1,29 +1,15 @@
 from collections.abc import Callable
 
 from asyncslice.grid import Array
-from asyncslice.read.plan import Chunks
+from asyncslice.read.plan import Codec, Plan
 
 def execute(
-    stacks: list[Chunks],
-    outputs: Array,
-    steps: Array,
-    classes: Array,
-    points: Array,
-    targets: list[Array],
+    plan: Plan,
     progress: memoryview | None,
     decompress: Callable[[bytes], bytes | None],
     bypass_cache: bool,
     /,
 ) -> tuple[int, int, int, int, int]: ...
-def mark_chunks(
-    headers: list[bytes],
-    outputs: Array,
-    steps: Array,
-    classes: Array,
-    points: Array,
-    marks: list[Array],
-    /,
-) -> int: ...
-def encode_lz4(voxels: Array, item_size: int, width: int, /) -> bytes: ...
-def encode_delta(voxels: Array, item_size: int, width: int, /) -> bytes: ...
+def mark_chunks(plan: Plan, /) -> object: ...
+def encode(pixels: Array, codec: Codec, /) -> bytes: ...
 def select(vector: bool, /) -> str: ...

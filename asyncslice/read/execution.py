@@ -1,8 +1,8 @@
 """Carrying out a plan, in the C kernel or, where that was not built, in the NumPy reference."""
 
-import math
 import os
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -11,27 +11,29 @@ import numpy as np
 from asyncslice.errors import AsyncSliceWarning, UsageError
 from asyncslice.grid import Array
 from asyncslice.read import blosc
-from asyncslice.read.plan import ChunkError, DamageError, Plan, StackHeader, Status
+from asyncslice.read.plan import ChunkError, Chunks, Codec, DamageError, Plan, StackHeader, Status
 
 VARIABLE = "ASYNCSLICE_KERNEL"
-_MALFORMED = "The read plan is malformed: a size or an offset is out of range."
 
 
 @cache
 def _kernel() -> tuple[Any, str]:
-    """Return the C module, or None for the reference, and the name of what runs."""
+    """Return the C module or the reference, and the name of what runs."""
     wanted = os.environ.get(VARIABLE, "")
     if wanted not in ("", "portable", "reference"):
         raise UsageError(f'{VARIABLE} must be "portable", "reference" or unset, not {wanted!r}.')
-    try:
-        from asyncslice.read import _kernel as module
-    except ImportError:
-        return None, "reference"
-    return (None, wanted) if wanted == "reference" else (module, module.select(not wanted))
+    if wanted != "reference":
+        with suppress(ImportError):
+            from asyncslice.read import _kernel as module
+
+            return module, module.select(not wanted)
+    from asyncslice.read import reference
+
+    return reference, "reference"
 
 
 def kernel_name() -> str:
-    """Name what reads voxels: the C kernel as "avx2" or "portable", or the NumPy "reference"."""
+    """Name what reads voxels: C as "avx2", "neon" or "portable", or the NumPy "reference"."""
     return _kernel()[1]
 
 
@@ -58,19 +60,14 @@ def execute(plan: Plan, progress: memoryview | None = None, *, bypass_cache: boo
     Raises:
         ChunkError: A chunk is damaged or cannot be read.
     """
-    module, _ = _kernel()
-    if module is None:
-        from asyncslice.read import reference
-
-        return reference.execute(plan, progress)
-    stacks, outputs, targets, steps, classes, points = plan
+    module, name = _kernel()
+    if name == "reference":
+        return int(module.execute(plan, progress))
     status, number, output, position, bytes_read = module.execute(
-        stacks, outputs, steps, classes, points, targets, progress, blosc.decompress, bypass_cache
+        plan, progress, blosc.decompress, bypass_cache
     )
     if not status:
         return int(bytes_read)
-    if status == Status.BAD_PLAN:
-        raise ValueError(_MALFORMED)
     if status == Status.NO_MEMORY:
         raise MemoryError("There is not enough memory for the voxels that one sample touches.")
     if status == Status.READ_FAILED:
@@ -84,14 +81,10 @@ def touched_chunks(headers: list[bytes], plan: Plan) -> list[Array]:
     The stacks' `headers` stand in for those of the plan, which need not be open yet.
     """
     module, _ = _kernel()
-    marks = [np.zeros(math.prod(StackHeader.parse(header).grid), bool) for header in headers]
-    if module is None:
-        from asyncslice.read import reference
-
-        reference.mark_chunks(headers, plan, marks)
-    elif module.mark_chunks(headers, plan.outputs, plan.steps, plan.classes, plan.points, marks):
-        raise ValueError(_MALFORMED)
-    return [marked.nonzero()[0] for marked in marks]
+    marks = [np.zeros(StackHeader.parse(header).grid, bool) for header in headers]
+    stacks = [Chunks(header, b"") for header in headers]
+    module.mark_chunks(plan._replace(stacks=stacks, targets=marks))
+    return [marked.ravel().nonzero()[0] for marked in marks]
 
 
 def encode_lz4(pixels: Array) -> bytes:
@@ -100,18 +93,10 @@ def encode_lz4(pixels: Array) -> bytes:
     Rows run along the last axis.
     """
     module, _ = _kernel()
-    if module is None:
-        from asyncslice.read.reference import lz4
-
-        return lz4.encode(pixels)
-    return bytes(module.encode_lz4(pixels, pixels.itemsize, pixels.shape[-1]))
+    return bytes(module.encode(pixels, Codec.BLOSC))
 
 
 def encode_delta(pixels: Array) -> bytes:
     """Encode C-contiguous, little-endian integers as a delta frame, in rows along the last axis."""
     module, _ = _kernel()
-    if module is None:
-        from asyncslice.read.reference import delta
-
-        return delta.encode(pixels)
-    return bytes(module.encode_delta(pixels, pixels.itemsize, pixels.shape[-1]))
+    return bytes(module.encode(pixels, Codec.DELTA))

@@ -69,7 +69,7 @@ def test_our_lz4_frames_are_the_same_on_every_path_and_numcodecs_decodes_them(dt
         for path in C_PATHS:
             assert np.array_equal(run(planned, path)[0][0][0, 0], voxels)
             with instructions(path):
-                assert _kernel.encode_lz4(voxels, voxels.itemsize, shape[1]) == frame
+                assert _kernel.encode(voxels, Codec.BLOSC) == frame
 
 
 def test_our_lz4_takes_runs_and_repeated_rows_but_no_short_matches():
@@ -176,7 +176,7 @@ def test_delta_round_trips_and_is_the_documented_format(dtype):
             assert np.array_equal(run(planned, path)[0][0][0, 0], voxels)
         for path in C_PATHS:
             with instructions(path):
-                assert _kernel.encode_delta(voxels, voxels.itemsize, voxels.shape[1]) == frame
+                assert _kernel.encode(voxels, Codec.DELTA) == frame
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -193,8 +193,8 @@ def test_bytes_after_the_last_band_are_ignored(path):
 @pytest.mark.parametrize("width", [17, 100, 512])
 @pytest.mark.parametrize("size", [1, 2])
 def test_noise_hardly_grows(width, size):
-    noise = np.frombuffer(np.random.default_rng(0).bytes(100 * width * size), "u1")
-    assert len(_kernel.encode_delta(noise, size, width)) < 1.02 * noise.size
+    noise = np.frombuffer(np.random.default_rng(0).bytes(100 * width * size), f"u{size}")
+    assert len(_kernel.encode(noise.reshape(-1, width), Codec.DELTA)) < 1.02 * noise.nbytes
 
 
 @pytest.mark.parametrize("path", C_PATHS)

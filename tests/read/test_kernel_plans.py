@@ -16,9 +16,11 @@ from asyncslice.read.reference.intensity import STEP_FUNCTIONS
 
 
 def test_the_kernel_is_built_and_uses_what_the_processor_has():
-    assert kernel_name() in ("avx2", "portable")
+    assert kernel_name() in ("avx2", "neon", "portable")
     assert _kernel.__file__.startswith(os.environ.get("EXPECTED_KERNEL_FOLDER", ""))
-    if platform.system() == "Linux":
+    if platform.machine() in ("aarch64", "arm64"):  # All but the very first have CRC instructions.
+        assert kernel_name() == "neon"
+    elif platform.system() == "Linux":
         has_avx2 = " avx2 " in Path("/proc/cpuinfo").read_text()
         assert kernel_name() == ("avx2" if has_avx2 else "portable")
 
@@ -272,15 +274,15 @@ def test_the_touched_chunks_are_exactly_those_that_are_read():
     for seed in range(150):
         planned = random_plan(seed)
         tables = [stack.table for stack in planned.stacks]
-        marks = [np.zeros(np.prod(stack.header.grid), bool) for stack in planned.stacks]
-        reference.mark_chunks(tables, planned, marks)
+        marks = [np.zeros(stack.header.grid, bool) for stack in planned.stacks]
+        reference.mark_chunks(planned._replace(targets=marks))
         stacks, size = [], 0
         for stack, numbers, marked in zip(
             planned.stacks, touched_chunks(tables, planned), marks, strict=True
         ):
             assert np.array_equal(numbers, np.flatnonzero(marked)), seed
             if stack.header.codec != Codec.VOXELS:
-                entries = stack.entries * marked[:, None]
+                entries = stack.entries * marked.reshape(-1, 1)
                 stack = stack._replace(table=stack.table[: -entries.nbytes] + entries.tobytes())
                 size += entries[:, 1].sum()
             stacks.append(stack)

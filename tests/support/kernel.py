@@ -28,7 +28,7 @@ def instructions(path):
     try:
         yield
     finally:
-        _kernel.select(usual == "avx2")
+        _kernel.select(usual != "portable")
 
 
 def run(plan, path, **options):

@@ -9,10 +9,10 @@ typedef struct {
     float per_unit;
 } Extent;
 
-INLINE Extent find_extent(const Line *line, const Footprint *footprint, Axis axis, size_t point) {
+INLINE Extent find_extent(const Line *line, Axis axis, size_t point) {
     int64_t centre =
         clamp((int32_t)(line->terms[axis][point] + line->base[axis]), 0, line->last[axis]);
-    int64_t reach = footprint->reach[axis];
+    int64_t reach = line->reach[axis];
     Extent extent = {.low = max64(centre - reach, 0), .bits = line->fraction_bits};
     extent.high = reach ? min64(centre + reach, line->last[axis]) : centre + 1;
     extent.first = extent.low >> extent.bits;
@@ -28,11 +28,11 @@ INLINE float weight(Extent extent, int64_t index) {
 }
 
 /* Fills the sums of the columns from `first` to `end`, over the slices and rows of a point. */
-INLINE void sum_rows(const Box *box, const Line *line, const Averaging *averaging, size_t point,
-                     int64_t first, int64_t end, Type type) {
-    Extent slices = find_extent(line, averaging->footprint, SLICE, point);
-    Extent rows = find_extent(line, averaging->footprint, ROW, point);
-    float *restrict sums = averaging->sums;
+INLINE void sum_rows(const Box *box, const Line *line, size_t point, int64_t first, int64_t end,
+                     Type type) {
+    Extent slices = find_extent(line, SLICE, point);
+    Extent rows = find_extent(line, ROW, point);
+    float *restrict sums = line->sums;
     for (int64_t column = first; column < end; column++)
         sums[column] = 0;
     for (int64_t slice = slices.first; slice < slices.end; slice++)
@@ -44,40 +44,28 @@ INLINE void sum_rows(const Box *box, const Line *line, const Averaging *averagin
         }
 }
 
-INLINE void average_points(const Box *box, const Line *line, const Averaging *averaging,
-                           size_t first, size_t count, float *out, Type type) {
-    if (averaging->along_rows) {
-        Extent start = find_extent(line, averaging->footprint, COLUMN, first);
-        Extent stop = find_extent(line, averaging->footprint, COLUMN, first + count - 1);
-        sum_rows(box, line, averaging, first, min64(start.first, stop.first),
-                 max64(start.end, stop.end), type);
+INLINE void average_points(const Box *box, const Line *line, size_t first, size_t count, float *out,
+                           Type type) {
+    if (line->along_rows) {
+        Extent start = find_extent(line, COLUMN, first);
+        Extent stop = find_extent(line, COLUMN, first + count - 1);
+        sum_rows(box, line, first, min64(start.first, stop.first), max64(start.end, stop.end),
+                 type);
     }
     for (size_t at = 0; at < count; at++) {
-        Extent columns = find_extent(line, averaging->footprint, COLUMN, first + at);
-        if (!averaging->along_rows)
-            sum_rows(box, line, averaging, first + at, columns.first, columns.end, type);
+        Extent columns = find_extent(line, COLUMN, first + at);
+        if (!line->along_rows)
+            sum_rows(box, line, first + at, columns.first, columns.end, type);
         float mean = 0;
         for (int64_t column = columns.first; column < columns.end; column++)
-            mean += weight(columns, column) * averaging->sums[column];
+            mean += weight(columns, column) * line->sums[column];
         out[at] = mean;
     }
 }
 
-INLINE void average_loop(Box box, const Line *line, const Averaging *averaging, size_t first,
-                         size_t count, float *out) {
-    if (box.type == F32)
-        average_points(&box, line, averaging, first, count, out, F32);
-    else if (box.type == I16)
-        average_points(&box, line, averaging, first, count, out, I16);
-    else
-        average_points(&box, line, averaging, first, count, out, U16);
-}
-VECTORISED(average,
-           (Box box, const Line *line, const Averaging *averaging, size_t first, size_t count,
-            float *out),
-           (box, line, averaging, first, count, out));
-
-void sample_area(const Box *box, const Line *line, const Averaging *averaging, size_t first,
-                 size_t count, float *out) {
-    average(*box, line, averaging, first, count, out);
+VECTORISED(void, sample_area,
+           (const Box *box, const Line *line, size_t first, size_t count, void *out),
+           (box, line, first, count, out)) {
+    Box copy = *box; /* No store can change it, so it stays in registers. */
+    FOR_BOX_TYPE(copy.type, average_points, &copy, line, first, count, out);
 }

@@ -96,17 +96,10 @@ INLINE void interleave(RowView out, const Blosc *blosc, BlockRows part, size_t i
     }
 }
 
-INLINE void unshuffle_loop(RowView out, const Blosc *blosc, BlockRows part) {
-    if (blosc->item_size == 1)
-        interleave(out, blosc, part, 1);
-    else if (blosc->item_size == 2)
-        interleave(out, blosc, part, 2);
-    else if (blosc->item_size == 4)
-        interleave(out, blosc, part, 4);
-    else
-        interleave(out, blosc, part, 8);
+static VECTORISED(void, unshuffle, (RowView out, const Blosc *blosc, BlockRows part),
+                  (out, blosc, part)) {
+    FOR_SIZE(blosc->item_size, interleave, out, blosc, part);
 }
-VECTORISED(unshuffle, (RowView out, const Blosc *blosc, BlockRows part), (out, blosc, part));
 
 static Status enter_block(Blosc *blosc, size_t block) {
     return block == blosc->block ? OK : decode_block(blosc, block);
@@ -174,18 +167,10 @@ INLINE void deinterleave(uint8_t *restrict out, const uint8_t *restrict in, size
             out[byte * count + item] = in[item * item_size + byte];
 }
 
-INLINE void shuffle_loop(uint8_t *out, const uint8_t *in, size_t count, size_t item_size) {
-    if (item_size == 1)
-        memcpy(out, in, count);
-    else if (item_size == 2)
-        deinterleave(out, in, count, 2);
-    else if (item_size == 4)
-        deinterleave(out, in, count, 4);
-    else
-        deinterleave(out, in, count, 8);
+static VECTORISED(void, shuffle, (uint8_t *out, const uint8_t *in, size_t count, size_t item_size),
+                  (out, in, count, item_size)) {
+    FOR_SIZE(item_size, deinterleave, out, in, count);
 }
-VECTORISED(shuffle, (uint8_t *out, const uint8_t *in, size_t count, size_t item_size),
-           (out, in, count, item_size));
 
 /* Gives the stream's end. */
 static uint8_t *encode_stream(const uint8_t *in, size_t size, size_t width, uint8_t *out,
@@ -220,13 +205,12 @@ Status blosc_encode(Pixels pixels, uint8_t *out, size_t *size) {
     size_t decoded_size = pixels.item_size * pixels.width * pixels.rows;
     size_t block_items = block_rows(pixels) * pixels.width;
     size_t block_size = block_items * pixels.item_size;
-    uint8_t *scratch = scratch_alloc(block_size + lz4_scratch_size(block_size));
+    SCOPED uint8_t *scratch = scratch_alloc(block_size + lz4_scratch_size(block_size));
     if (!scratch)
         return NO_MEMORY;
     bool split = block_items >= LEAST_SPLIT_ITEMS;
     uint8_t flags = LZ4 | SHUFFLED | (split ? 0 : NOT_SPLIT);
     *size = encode_blocks(pixels, block_size, split, out, scratch);
-    scratch_free(scratch);
     if (*size >= BLOSC_HEADER + decoded_size) {
         flags |= UNCOMPRESSED;
         *size = BLOSC_HEADER + decoded_size;

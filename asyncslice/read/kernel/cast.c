@@ -43,6 +43,7 @@ INLINE double nearest_within(double value, double low, double high) {
     return
 
 #define FROM_INTEGERS(To)                                                                          \
+    switch ((int)from) {                                                                           \
     case U8:                                                                                       \
         EACH(To, uint8_t, value);                                                                  \
     case I8:                                                                                       \
@@ -58,55 +59,42 @@ INLINE double nearest_within(double value, double low, double high) {
     case U64:                                                                                      \
         EACH(To, uint64_t, value);                                                                 \
     case I64:                                                                                      \
-        EACH(To, int64_t, value)
-
-#define INTEGER_CAST(name, To)                                                                     \
-    INLINE void name(void *restrict out, const void *restrict in, Type from, size_t count) {       \
-        switch (from) {                                                                            \
-        default:                                                                                   \
-            FROM_INTEGERS(To);                                                                     \
-        }                                                                                          \
+        EACH(To, int64_t, value);                                                                  \
     }
 
-#define FLOAT_CAST(name, To)                                                                       \
-    INLINE void name(void *restrict out, const void *restrict in, Type from, size_t count) {       \
-        switch (from) {                                                                            \
-            FROM_INTEGERS(To);                                                                     \
-        case F16:                                                                                  \
-            EACH(To, uint16_t, from_half(value));                                                  \
-        case F32:                                                                                  \
-            EACH(To, float, value);                                                                \
-        default:                                                                                   \
-            EACH(To, double, value);                                                               \
-        }                                                                                          \
+#define FROM_ANY(To)                                                                               \
+    switch (from) {                                                                                \
+    case F16:                                                                                      \
+        EACH(To, uint16_t, from_half(value));                                                      \
+    case F32:                                                                                      \
+        EACH(To, float, value);                                                                    \
+    case F64:                                                                                      \
+        EACH(To, double, value);                                                                   \
+    default:                                                                                       \
+        FROM_INTEGERS(To)                                                                          \
     }
-
-INTEGER_CAST(to_8_bits, uint8_t)
-INTEGER_CAST(to_16_bits, uint16_t)
-INTEGER_CAST(to_32_bits, uint32_t)
-INTEGER_CAST(to_64_bits, uint64_t)
-FLOAT_CAST(to_float32, float)
-FLOAT_CAST(to_float64, double)
 
 /* To float32 or float64, or from one integer type to another. */
-INLINE void cast_directly_loop(void *out, Type to, const void *in, Type from, size_t count) {
+static VECTORISED(void, cast_directly,
+                  (void *restrict out, Type to, const void *restrict in, Type from, size_t count),
+                  (out, to, in, from, count)) {
     if (to == F32)
-        to_float32(out, in, from, count);
+        FROM_ANY(float)
     else if (to == F64)
-        to_float64(out, in, from, count);
+        FROM_ANY(double)
     else if (type_size(to) == 1)
-        to_8_bits(out, in, from, count);
+        FROM_INTEGERS(uint8_t)
     else if (type_size(to) == 2)
-        to_16_bits(out, in, from, count);
+        FROM_INTEGERS(uint16_t)
     else if (type_size(to) == 4)
-        to_32_bits(out, in, from, count);
+        FROM_INTEGERS(uint32_t)
     else
-        to_64_bits(out, in, from, count);
+        FROM_INTEGERS(uint64_t)
 }
-VECTORISED(cast_directly, (void *out, Type to, const void *in, Type from, size_t count),
-           (out, to, in, from, count));
 
-INLINE void round_float64_loop(void *restrict out, Type to, const void *restrict in, size_t count) {
+static VECTORISED(void, round_float64,
+                  (void *restrict out, Type to, const void *restrict in, size_t count),
+                  (out, to, in, count)) {
     switch (to) {
     case U8:
         EACH(uint8_t, double, nearest_within(value, 0, UINT8_MAX));
@@ -128,19 +116,17 @@ INLINE void round_float64_loop(void *restrict out, Type to, const void *restrict
         EACH(uint16_t, double, to_half(value));
     }
 }
-VECTORISED(round_float64, (void *out, Type to, const void *in, size_t count), (out, to, in, count));
 
 static void halve_portable(uint16_t *out, const float *in, size_t count) {
     for (size_t at = 0; at < count; at++)
         out[at] = to_half(in[at]);
 }
 
-#ifdef AVX2
-AVX2 static void halve_avx2(uint16_t *out, const float *in, size_t count) {
+#ifdef VECTOR_NAME
+VECTOR static void halve_vector(uint16_t *out, const float *in, size_t count) {
     size_t at = 0;
-    for (; at + 8 <= count; at += 8)
-        _mm_storeu_si128((void *)(out + at),
-                         _mm256_cvtps_ph(_mm256_loadu_ps(in + at), _MM_FROUND_TO_NEAREST_INT));
+    for (; at + LANES <= count; at += LANES)
+        store_float16(out + at, *(const Floats *)(in + at));
     halve_portable(out + at, in + at, count - at);
 }
 #endif
@@ -149,7 +135,7 @@ static void cast_through_float(void *out, Type to, const void *in, Type from, si
     if (to == F16 && fits_float32(from)) {
         float values[BLOCK];
         cast_directly(values, F32, in, from, count);
-        CHOOSE(halve)(out, values, count);
+        CHOOSE(halve, out, values, count);
     } else {
         double values[BLOCK];
         cast_directly(values, F64, in, from, count);

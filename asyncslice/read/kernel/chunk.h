@@ -1,6 +1,5 @@
 /* One tile of a slice, whatever its codec, as rows in the stored type. */
-#ifndef ASYNCSLICE_CHUNK_H
-#define ASYNCSLICE_CHUNK_H
+#pragma once
 
 #include "codecs.h"
 
@@ -22,5 +21,3 @@ Status chunk_open(Chunk *chunk, const Plan *plan, const StackHeader *stack, cons
 Status chunk_rows(Chunk *chunk, Region region, RowView *view);
 INLINE void chunk_forget_rows(Chunk *chunk) { delta_forget_rows(&chunk->delta); }
 void chunk_close(Chunk *chunk);
-
-#endif

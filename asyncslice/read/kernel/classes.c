@@ -18,18 +18,14 @@ INLINE void set_mixed(Mixed *mixed, size_t at, uint32_t point, uint32_t near, ui
     mixed->far[at] = far;
 }
 
-typedef int32_t Integers __attribute__((vector_size(32)));
-typedef float Floats __attribute__((vector_size(32)));
-
-/* Eight points' fractions, and their corners: those in the nearer slice and those in the farther.
- */
+/* Some points' fractions, and their corners: those in the nearer slice and those in the farther. */
 typedef struct {
     Floats fractions[3];
     Integers slices[2];
 } Neighbourhoods;
 
 /* Of two classes with equal shares the greater wins, as in nnU-Net. */
-INLINE void vote_eight(Integers *winners, const Neighbourhoods *around, int corners) {
+INLINE void vote_lanes(Integers *winners, const Neighbourhoods *around, int corners) {
     Integers classes[CORNERS], best_share = {0}, best = {0};
     Floats weights[CORNERS];
     for (int corner = 0; corner < corners; corner++) {
@@ -52,35 +48,25 @@ INLINE void vote_eight(Integers *winners, const Neighbourhoods *around, int corn
 }
 
 /* Writes each mixed point's winning byte at the point's own index. */
-INLINE void vote_loop(uint8_t *out, const Mixed *mixed, const Points *points, bool planar) {
-    for (size_t first = 0; first < mixed->count; first += 8) {
-        const uint32_t *eight = mixed->points + first;
-        Neighbourhoods around = {0};
-        for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++) {
-            const float *all = points->fractions[axis];
-            around.fractions[axis] =
-                (Floats){all[eight[0]], all[eight[1]], all[eight[2]], all[eight[3]],
-                         all[eight[4]], all[eight[5]], all[eight[6]], all[eight[7]]};
-        }
-        memcpy(around.slices, mixed->near + first, sizeof(Integers));
-        memcpy(around.slices + 1, mixed->far + first, sizeof(Integers));
+static VECTORISED(void, vote, (uint8_t *out, Mixed *mixed, const Points *points, bool planar),
+                  (out, mixed, points, planar)) {
+    for (size_t at = mixed->count; at % LANES; at++) /* The last point fills the last vector. */
+        set_mixed(mixed, at, mixed->points[at - 1], mixed->near[at - 1], mixed->far[at - 1]);
+    for (size_t first = 0; first < mixed->count; first += LANES) {
+        const uint32_t *chosen = mixed->points + first;
+        Neighbourhoods around = {
+            .slices = {*(Integers *)(mixed->near + first), *(Integers *)(mixed->far + first)}};
+        for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++)
+            for (size_t lane = 0; lane < LANES; lane++)
+                around.fractions[axis][lane] = points->fractions[axis][chosen[lane]];
         Integers winners;
         if (planar)
-            vote_eight(&winners, &around, CORNERS / 2);
+            vote_lanes(&winners, &around, CORNERS / 2);
         else
-            vote_eight(&winners, &around, CORNERS);
-        for (size_t lane = 0; lane < 8; lane++)
-            out[eight[lane]] = winners[lane];
+            vote_lanes(&winners, &around, CORNERS);
+        for (size_t lane = 0; lane < LANES; lane++)
+            out[chosen[lane]] = winners[lane];
     }
-}
-VECTORISED(vote, (uint8_t *out, const Mixed *mixed, const Points *points, bool planar),
-           (out, mixed, points, planar));
-
-/* The last vector is filled with copies of the last point. */
-static void vote_all(uint8_t *out, Mixed *mixed, const Points *points, bool planar) {
-    for (size_t at = mixed->count; at % 8; at++)
-        set_mixed(mixed, at, mixed->points[at - 1], mixed->near[at - 1], mixed->far[at - 1]);
-    vote(out, mixed, points, planar);
 }
 
 INLINE uint32_t load_square(const uint8_t *voxel, size_t row_stride) {
@@ -102,7 +88,7 @@ static void sample_bytes(const Box *box, const Points *points, size_t count, boo
         found += (near ^ far) | (near ^ (near << 8 | near >> 24)) ? 1 : 0;
     }
     mixed.count = found;
-    vote_all(out, &mixed, points, planar);
+    vote(out, &mixed, points, planar);
 }
 
 static void load_corners(int64_t classes[CORNERS], const Box *box, size_t index, bool planar) {
@@ -136,7 +122,7 @@ static void sample_wide(const Box *box, const Points *points, size_t count, bool
         }
     }
     uint8_t winners[LINE_BLOCK];
-    vote_all(winners, &mixed, points, planar);
+    vote(winners, &mixed, points, planar);
     for (size_t at = 0; at < mixed.count; at++) {
         uint32_t point = mixed.points[at];
         const uint8_t *ranks = (const uint8_t *)(uint32_t[]){mixed.near[at], mixed.far[at]};

@@ -1,13 +1,11 @@
 /* Checksums and decoders. None trusts its input, which must be followed by readable slack. */
-#ifndef ASYNCSLICE_CODECS_H
-#define ASYNCSLICE_CODECS_H
+#pragma once
 
 #include "common.h"
 
 /* Columns are decoded this many at a time. */
 enum { STRIP = 32 };
 
-void crc32c_prepare(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 
 /* Decodes an LZ4 block of `out_size` bytes, but may stop once the first `needed` are there.
@@ -58,7 +56,6 @@ typedef struct {
     size_t column, columns; /* Those that `above` holds. */
 } Delta;
 
-void delta_prepare(void);
 /* The readable bytes that must follow a frame: a row is decoded before its length is checked. */
 size_t delta_slack(size_t width);
 size_t delta_bound(Pixels pixels);
@@ -71,5 +68,3 @@ Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t 
  * between. */
 Status delta_rows(Delta *delta, Region region, RowView view);
 void delta_forget_rows(Delta *delta);
-
-#endif

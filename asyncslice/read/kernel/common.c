@@ -1,12 +1,20 @@
-/* Scratch memory, copies, and the choice of instructions. */
+/* Scratch memory, and the choice of instructions. */
 #include "common.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "codecs.h"
+bool use_vectors;
 
-bool use_avx2;
+const char *select_instructions(bool vector) {
+#ifdef VECTOR_NAME
+    use_vectors = vector && has_vectors();
+    return use_vectors ? VECTOR_NAME : "portable";
+#else
+    (void)vector;
+    return "portable";
+#endif
+}
 
 enum { POOL_BLOCKS = 32, POOL_BYTES = 32 << 20 };
 
@@ -36,11 +44,16 @@ static void pool_free(void *memory) {
     free(pool);
 }
 
-/* NULL where there is none. A sanitizer must see each allocation at its true size. */
-static Pool *thread_pool(void) {
+/* A sanitizer must see each allocation at its true size, and so gets no pool. */
+__attribute__((constructor)) static void make_pool_key(void) {
+    has_pool_key = !pthread_key_create(&pool_key, pool_free);
 #ifdef EXACT_SCRATCH
     has_pool_key = false;
 #endif
+}
+
+/* NULL where there is none. */
+static Pool *thread_pool(void) {
     if (!has_pool_key)
         return NULL;
     Pool *pool = pthread_getspecific(pool_key);
@@ -82,75 +95,4 @@ void scratch_free(void *memory) {
         free(pool_remove(pool, 0) - CACHE_LINE);
     pool->blocks[pool->count++] = block;
     pool->bytes += capacity(block);
-}
-
-typedef uint8_t Bytes __attribute__((vector_size(32), aligned(1)));
-
-/* The rows of a tile are so short that calling memcpy would take longer than copying them. */
-INLINE void copy_each_row_loop(RowView to, RowView from, int64_t rows, size_t row_size) {
-    for (int64_t row = 0; row < rows; row++, to.data += to.stride, from.data += from.stride) {
-        if (row_size < sizeof(Bytes)) {
-            memcpy(to.data, from.data, row_size);
-            continue;
-        }
-        size_t last = row_size - sizeof(Bytes); /* It may overlap the one before. */
-        for (size_t at = 0; at < last; at += sizeof(Bytes))
-            *(Bytes *)(to.data + at) = *(const Bytes *)(from.data + at);
-        *(Bytes *)(to.data + last) = *(const Bytes *)(from.data + last);
-    }
-}
-VECTORISED(copy_each_row, (RowView to, RowView from, int64_t rows, size_t row_size),
-           (to, from, rows, row_size));
-
-void copy_rows(RowView to, RowView from, int64_t rows, size_t row_size) {
-    copy_each_row(to, from, rows, row_size);
-}
-
-static void stream_copy_portable(void *restrict to, const void *restrict from, size_t size) {
-    memcpy(to, from, size);
-}
-
-#ifdef AVX2
-/* Only whole cache lines are streamed: part of one would be written to memory on its own. */
-AVX2 static void stream_copy_avx2(void *restrict to, const void *restrict from, size_t size) {
-    uint8_t *out = to;
-    const uint8_t *in = from;
-    translate_ahead(out, size);
-    size_t done = min64(size, -(uintptr_t)out % CACHE_LINE);
-    if (done)
-        memcpy(out, in, done);
-    for (; done + CACHE_LINE <= size; done += CACHE_LINE)
-        for (size_t half = done; half < done + CACHE_LINE; half += 32)
-            _mm256_stream_si256((__m256i *)(out + half), _mm256_loadu_si256((void *)(in + half)));
-    if (done < size)
-        memcpy(out + done, in + done, size - done);
-}
-#endif
-
-void stream_copy(void *restrict to, const void *restrict from, size_t size) {
-    CHOOSE(stream_copy)(to, from, size);
-}
-
-void stream_fence(void) {
-#ifdef AVX2
-    _mm_sfence();
-#endif
-}
-
-static void prepare(void) {
-    has_pool_key = !pthread_key_create(&pool_key, pool_free);
-    crc32c_prepare();
-    delta_prepare();
-}
-
-void select_instructions(bool vector) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, prepare);
-#ifdef AVX2
-    /* Every processor with AVX2 has F16C and SSE 4.2 as well. */
-    use_avx2 = vector && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-               __builtin_cpu_supports("bmi2");
-#else
-    (void)vector;
-#endif
 }

@@ -1,7 +1,8 @@
 /* CRC-32C: eight bytes a step from tables, or the processor's own instructions. */
 #include "codecs.h"
 
-/* The instruction takes three cycles but can start in each, so three lanes run side by side. */
+/* The instruction takes up to three cycles but can start in each, so three lanes run side by side.
+ */
 enum { LANE = 1024, SHORT_LANE = 128 };
 static const uint32_t POLYNOMIAL = 0x82F63B78;
 
@@ -26,23 +27,24 @@ static uint32_t update_portable(uint32_t crc, const uint8_t *data, size_t size) 
     return crc;
 }
 
-#ifdef AVX2
+#ifdef VECTOR_NAME
 INLINE uint32_t skip_lane(uint32_t crc, size_t lane) {
     uint32_t (*past)[256] = lane == LANE ? past_lane : past_short_lane;
     return past[0][(uint8_t)crc] ^ past[1][(uint8_t)(crc >> 8)] ^ past[2][(uint8_t)(crc >> 16)] ^
            past[3][crc >> 24];
 }
 
-AVX2 INLINE uint32_t add_three_lanes(uint32_t crc, const uint8_t *data, size_t lane) {
+CRC INLINE uint32_t add_three_lanes(uint32_t crc, const uint8_t *data, size_t lane) {
     uint64_t first = crc, second = 0, third = 0;
     for (size_t at = 0; at < lane; at += 8) {
-        first = _mm_crc32_u64(first, load_u64(data + at));
-        second = _mm_crc32_u64(second, load_u64(data + lane + at));
-        third = _mm_crc32_u64(third, load_u64(data + 2 * lane + at));
+        first = crc32c_u64(first, load_u64(data + at));
+        second = crc32c_u64(second, load_u64(data + lane + at));
+        third = crc32c_u64(third, load_u64(data + 2 * lane + at));
     }
     return skip_lane(skip_lane(first, lane) ^ second, lane) ^ third;
 }
 
+#ifdef __x86_64__
 #define CARRYLESS __attribute__((target("avx2,sse4.2,pclmul,vpclmulqdq")))
 
 /* Gives 32 bytes that have the same checksum as `sum` followed by 32 more. */
@@ -54,7 +56,7 @@ CARRYLESS INLINE __m256i fold(__m256i sum, const uint8_t *more) {
 
 CARRYLESS INLINE uint64_t add_32_bytes(uint64_t crc, const void *data) {
     for (size_t at = 0; at < 32; at += 8)
-        crc = _mm_crc32_u64(crc, load_u64((const uint8_t *)data + at));
+        crc = crc32c_u64(crc, load_u64((const uint8_t *)data + at));
     return crc;
 }
 
@@ -73,24 +75,27 @@ CARRYLESS static uint32_t add_six_lanes(uint32_t crc, const uint8_t *data) {
         crc = skip_lane(crc, LANE) ^ add_32_bytes(0, folded + lane);
     return crc;
 }
+#endif
 
-AVX2 static uint32_t update_avx2(uint32_t crc, const uint8_t *data, size_t size) {
+CRC static uint32_t update_vector(uint32_t crc, const uint8_t *data, size_t size) {
+#ifdef __x86_64__
     if (__builtin_cpu_supports("vpclmulqdq"))
         for (; size >= 6 * LANE; data += 6 * LANE, size -= 6 * LANE)
             crc = add_six_lanes(crc, data);
+#endif
     for (; size >= 3 * LANE; data += 3 * LANE, size -= 3 * LANE)
         crc = add_three_lanes(crc, data, LANE);
     for (; size >= 3 * SHORT_LANE; data += 3 * SHORT_LANE, size -= 3 * SHORT_LANE)
         crc = add_three_lanes(crc, data, SHORT_LANE);
     for (; size >= 8; data += 8, size -= 8)
-        crc = _mm_crc32_u64(crc, load_u64(data));
+        crc = crc32c_u64(crc, load_u64(data));
     while (size--)
-        crc = _mm_crc32_u8(crc, *data++);
+        crc = crc32c_u8(crc, *data++);
     return crc;
 }
 #endif
 
-uint32_t crc32c(const uint8_t *data, size_t size) { return ~CHOOSE(update)(~0u, data, size); }
+uint32_t crc32c(const uint8_t *data, size_t size) { return ~CHOOSE(update, ~0u, data, size); }
 
 static const uint8_t zeros[LANE];
 
@@ -103,7 +108,7 @@ static void prepare_skipping(uint32_t past[4][256], size_t lane) {
     }
 }
 
-void crc32c_prepare(void) {
+__attribute__((constructor)) static void prepare_tables(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
         for (int bit = 0; bit < 8; bit++)

@@ -16,17 +16,17 @@ static const uint8_t CODES[17] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 11, 12, 
 
 /* At these widths a value lies within two bytes. Shuffling them into its lane and multiplying puts
  * it at the lane's top, from where an arithmetic shift extends its sign. `bytes` counts within the
- * halves of a vector whose middle is that of the run. */
+ * halves of the 32 bytes whose middle is that of the run. */
 static struct {
     _Alignas(128) uint8_t bytes[2 * RUN];
     uint16_t factors[RUN];
-    uint64_t shift[2];
+    int64_t shift[2];
 } unpacking[16];
 
 /* By a byte of codes, the bytes that its two runs take. */
 static uint8_t strip_sizes[256];
 
-void delta_prepare(void) {
+__attribute__((constructor)) static void prepare_tables(void) {
     for (int code = 0; code < 16; code++) {
         int width = WIDTHS[code];
         for (int lane = 0; lane < RUN; lane++) {
@@ -58,10 +58,6 @@ size_t delta_bound(Pixels pixels) {
 
 _Static_assert(STRIP == 2 * RUN, "A byte of codes must stand for one strip.");
 
-typedef uint8_t Strip __attribute__((vector_size(STRIP), aligned(1)));
-typedef void (*AddRun)(const uint8_t *in, size_t code, const uint8_t *above, uint8_t *out,
-                       size_t item_size);
-
 INLINE void add_run_portable(const uint8_t *in, size_t code, const uint8_t *above, uint8_t *out,
                              size_t item_size) {
     uint8_t sums[2 * RUN];
@@ -75,6 +71,33 @@ INLINE void add_run_portable(const uint8_t *in, size_t code, const uint8_t *abov
     memcpy(out, sums, RUN * item_size);
 }
 
+#ifdef VECTOR_NAME
+VECTOR static inline void add_run_vector(const uint8_t *in, size_t code, const uint8_t *above,
+                                         uint8_t *out, size_t item_size) {
+    typedef uint8_t LowBytes OF_SIZE(VECTOR_SIZE / 2);
+    in +=
+        WIDTHS[code]; /* What this loads before the run is at most the frame's header and table. */
+    for (size_t lane = 0; lane < RUN; lane += VECTOR_SIZE / 2) {
+        Bytes places = *(const Bytes *)(unpacking[code].bytes + 2 * lane);
+        Words values = (Words)pick(*(const Bytes *)(in - RUN + 2 * lane), places);
+        values *= *(const Words *)(unpacking[code].factors + lane);
+        values = shift_right(values, unpacking[code].shift);
+        if (item_size == 1)
+            *(LowBytes *)(out + lane) =
+                __builtin_convertvector(values, LowBytes) + *(const LowBytes *)(above + lane);
+        else
+            *(Words *)(out + 2 * lane) = values + *(const Words *)(above + 2 * lane);
+    }
+}
+#endif
+
+INLINE void copy_strips(uint8_t *out, const uint8_t *in, size_t size) {
+    for (size_t at = 0; at < size; at += STRIP) {
+        Bytes32 same = *(const Bytes32 *)(in + at);
+        *(Bytes32 *)(out + at) = same;
+    }
+}
+
 INLINE size_t strips_size(const uint8_t *codes, const uint8_t *end) {
     size_t size = 0;
     while (codes < end)
@@ -83,7 +106,8 @@ INLINE size_t strips_size(const uint8_t *codes, const uint8_t *end) {
 }
 
 /* Gives the row's end. After an odd number of runs, the last code counts for nothing. */
-INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size, AddRun add_run) {
+INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size,
+                              bool use_vectors) {
     const uint8_t *codes = delta->next + delta->column / STRIP, *above = delta->above;
     const uint8_t *last = codes + code_bytes(delta->columns);
     const uint8_t *end = delta->next + code_bytes(delta->width);
@@ -92,39 +116,16 @@ INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size
     for (; codes < last; codes++, above += 2 * step, out += 2 * step) {
         size_t both = *codes, first = both & 15, second = both >> 4;
         if (item_size == 1 && !both) { /* As in most of a label map. */
-            Strip same = *(const Strip *)above;
-            *(Strip *)out = same;
+            copy_strips(out, above, STRIP);
             continue;
         }
-        add_run(in, first, above, out, item_size);
+        CHOOSE(add_run, in, first, above, out, item_size);
         in += 2 * WIDTHS[first];
-        add_run(in, second, above + step, out + step, item_size);
+        CHOOSE(add_run, in, second, above + step, out + step, item_size);
         in += 2 * WIDTHS[second];
     }
     return in + strips_size(last, end) - 2 * WIDTHS[spare];
 }
-
-#ifdef AVX2
-AVX2 static inline __m128i low_bytes(__m256i words) {
-    words = _mm256_and_si256(words, _mm256_set1_epi16(255));
-    return _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-}
-
-AVX2 static inline void add_run_avx2(const uint8_t *in, size_t code, const uint8_t *above,
-                                     uint8_t *out, size_t item_size) {
-    /* What this loads before the run is at most the frame's header and table. */
-    __m256i run = _mm256_loadu_si256((void *)(in + WIDTHS[code] - RUN));
-    run = _mm256_shuffle_epi8(run, _mm256_load_si256((void *)unpacking[code].bytes));
-    run = _mm256_mullo_epi16(run, _mm256_load_si256((void *)unpacking[code].factors));
-    __m128i shift = _mm_load_si128((void *)unpacking[code].shift);
-    __asm__("" : "+x"(shift)); /* Or the compiler takes it through a general register. */
-    run = _mm256_sra_epi16(run, shift);
-    if (item_size == 1)
-        _mm_storeu_si128((void *)out, _mm_add_epi8(low_bytes(run), _mm_loadu_si128((void *)above)));
-    else
-        _mm256_storeu_si256((void *)out, _mm256_add_epi16(run, _mm256_loadu_si256((void *)above)));
-}
-#endif
 
 Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
                   size_t width, size_t rows) {
@@ -161,14 +162,7 @@ static Status enter_band(Delta *delta, size_t band, uint8_t *row) {
     return OK;
 }
 
-INLINE void copy_strips(uint8_t *out, const uint8_t *in, size_t size) {
-    for (size_t at = 0; at < size; at += STRIP) {
-        Strip same = *(const Strip *)(in + at);
-        *(Strip *)(out + at) = same;
-    }
-}
-
-INLINE Status next_row(Delta *delta, uint8_t *out, size_t item_size, AddRun add_run) {
+INLINE Status next_row(Delta *delta, uint8_t *out, size_t item_size, bool use_vectors) {
     size_t size = delta->columns * item_size;
     delta->row++;
     if (!delta->above) {
@@ -178,7 +172,7 @@ INLINE Status next_row(Delta *delta, uint8_t *out, size_t item_size, AddRun add_
     }
     uint8_t kind = *delta->next++;
     if (kind == PACKED_ROW) {
-        delta->next = add_row(delta, out, item_size, add_run);
+        delta->next = add_row(delta, out, item_size, use_vectors);
         delta->above = out;
     } else if (kind == REPEATED_ROW) {
         copy_strips(out, delta->above, size); /* `above` stays, so no copy waits for the last. */
@@ -192,11 +186,11 @@ INLINE Status next_row(Delta *delta, uint8_t *out, size_t item_size, AddRun add_
 
 /* Decodes the rows of one band up to `end`. Those before `first` only lead up to it. It works on a
  * copy of the decoder's state, which then stays in registers. */
-INLINE Status decode_band(Delta *decoder, size_t first, size_t end, RowView view, size_t item_size,
-                          AddRun add_run) {
+INLINE Status decode_rows(Delta *decoder, size_t first, size_t end, RowView view, size_t item_size,
+                          bool use_vectors) {
     Delta delta = *decoder;
     while (delta.row < end) {
-        TRY(next_row(&delta, view.data, item_size, add_run));
+        TRY(next_row(&delta, view.data, item_size, use_vectors));
         view.data += delta.row > first ? view.stride : 0;
     }
     decoder->row = delta.row;
@@ -205,17 +199,11 @@ INLINE Status decode_band(Delta *decoder, size_t first, size_t end, RowView view
     return OK;
 }
 
-static Status decode_band_portable(Delta *delta, size_t first, size_t end, RowView view) {
-    return delta->item_size == 1 ? decode_band(delta, first, end, view, 1, add_run_portable)
-                                 : decode_band(delta, first, end, view, 2, add_run_portable);
+static VECTORISED(Status, decode_band, (Delta * delta, size_t first, size_t end, RowView view),
+                  (delta, first, end, view)) {
+    return delta->item_size == 1 ? decode_rows(delta, first, end, view, 1, use_vectors)
+                                 : decode_rows(delta, first, end, view, 2, use_vectors);
 }
-
-#ifdef AVX2
-AVX2 static Status decode_band_avx2(Delta *delta, size_t first, size_t end, RowView view) {
-    return delta->item_size == 1 ? decode_band(delta, first, end, view, 1, add_run_avx2)
-                                 : decode_band(delta, first, end, view, 2, add_run_avx2);
-}
-#endif
 
 void delta_forget_rows(Delta *delta) { delta->row = SIZE_MAX; }
 
@@ -226,7 +214,7 @@ Status delta_rows(Delta *delta, Region region, RowView view) {
         if (delta->row > row || delta->row <= row - row % DELTA_BAND)
             TRY(enter_band(delta, row / DELTA_BAND, view.data));
         stop = min64(end, round_up(row + 1, DELTA_BAND));
-        TRY(CHOOSE(decode_band)(delta, row, stop, view));
+        TRY(decode_band(delta, row, stop, view));
         view.data += (stop - row) * view.stride;
     }
     return OK;
@@ -234,34 +222,40 @@ Status delta_rows(Delta *delta, Region region, RowView view) {
 
 /* Encoding. */
 
-/* Packs a run of differences, gives its code, and may write 2 * RUN + 8 bytes. */
-typedef size_t (*PackRun)(const int16_t *run, uint8_t *out);
-
-/* A signed value needs as many bits as twice it has, xor its sign. */
-INLINE size_t code_for(uint16_t folded) { return CODES[folded ? 32 - __builtin_clz(folded) : 0]; }
-
 /* Joins two groups of four values of `width` bits, and writes them. */
 INLINE void write_eight(uint8_t *out, uint64_t first, uint64_t second, size_t width) {
-    unsigned __int128 joined = (unsigned __int128)second << 4 * width | first;
-    memcpy(out, &joined, sizeof joined);
+    size_t whole = width / 2; /* The bytes that the first fills. It may fill half of one more. */
+    second = second << width % 2 * 4 | first >> 4 * whole >> 4 * whole;
+    memcpy(out, &first, sizeof first);
+    memcpy(out + whole, &second, sizeof second);
 }
 
-INLINE size_t pack_run_portable(const int16_t *run, uint8_t *out) {
-    uint16_t folded = 0;
-    for (size_t lane = 0; lane < RUN; lane++)
-        folded |= (uint16_t)(run[lane] * 2) ^ (uint16_t)(run[lane] >> 15);
-    size_t code = code_for(folded), width = WIDTHS[code];
-    uint64_t fours[4] = {0};
-    for (size_t lane = 0; lane < RUN; lane++)
-        fours[lane / 4] |= (uint64_t)(run[lane] & ((1 << width) - 1)) << lane % 4 * width;
+/* Packs a run of differences, gives its code, and may write 2 * RUN + 8 bytes. */
+INLINE size_t pack_run(const int16_t *differences, uint8_t *out) {
+    typedef uint16_t Ones OF_SIZE(2 * RUN);
+    typedef uint32_t Twos OF_SIZE(2 * RUN);
+    typedef uint64_t Fours OF_SIZE(2 * RUN);
+    Ones run = *(const Ones *)differences;
+    /* A signed value needs the bits up to the highest that differs from the one below it. */
+    Fours changes = (Fours)(run ^ run << 1);
+    uint64_t any = changes[0] | changes[1] | changes[2] | changes[3];
+    if (!any) /* As in most of a label map. */
+        return 0;
+    any |= any << 32;
+    uint32_t code = CODES[16 - __builtin_clzll(any | any << 16)], width = WIDTHS[code];
+    uint32_t mask = (1 << width) - 1;
+    Fours twos = (Fours)(((Twos)run & mask) | ((Twos)run >> 16 & mask) << width);
+    Fours fours = (twos & UINT32_MAX) | twos >> 32 << 2 * width;
     write_eight(out, fours[0], fours[1], width);
     write_eight(out + width, fours[2], fours[3], width);
     return code;
 }
 
 /* `differences` has space for whole runs, and holds zeros beyond the row. */
-INLINE uint8_t *pack_row(const uint8_t *row, const uint8_t *above, size_t item_size, size_t width,
-                         int16_t *restrict differences, uint8_t *codes, PackRun pack_run) {
+static VECTORISED(uint8_t *, pack_row,
+                  (const uint8_t *row, const uint8_t *above, size_t item_size, size_t width,
+                   int16_t *restrict differences, uint8_t *codes),
+                  (row, above, item_size, width, differences, codes)) {
     if (item_size == 1)
         for (size_t at = 0; at < width; at++)
             differences[at] = (int8_t)(row[at] - above[at]);
@@ -277,38 +271,6 @@ INLINE uint8_t *pack_row(const uint8_t *row, const uint8_t *above, size_t item_s
     return out;
 }
 
-static uint8_t *encode_row_portable(const uint8_t *row, const uint8_t *above, size_t item_size,
-                                    size_t width, int16_t *differences, uint8_t *out) {
-    return pack_row(row, above, item_size, width, differences, out, pack_run_portable);
-}
-
-#ifdef AVX2
-AVX2 static inline size_t pack_run_avx2(const int16_t *differences, uint8_t *out) {
-    __m256i run = _mm256_loadu_si256((void *)differences);
-    __m256i folded = _mm256_xor_si256(_mm256_add_epi16(run, run), _mm256_srai_epi16(run, 15));
-    __m128i half =
-        _mm_or_si128(_mm256_castsi256_si128(folded), _mm256_extracti128_si256(folded, 1));
-    __m128i smallest = _mm_minpos_epu16(_mm_xor_si128(half, _mm_set1_epi8(-1)));
-    size_t code = code_for(~_mm_cvtsi128_si32(smallest)), width = WIDTHS[code];
-
-    __m256i mask = _mm256_set1_epi32((1 << width) - 1);
-    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(run, 16), mask);
-    __m256i twos = _mm256_or_si256(_mm256_and_si256(run, mask), _mm256_slli_epi32(odd, width));
-    __m256i first = _mm256_blend_epi32(twos, _mm256_setzero_si256(), 0xAA);
-    __m256i second = _mm256_slli_epi64(_mm256_srli_epi64(twos, 32), 2 * width);
-    uint64_t fours[4];
-    _mm256_storeu_si256((void *)fours, _mm256_or_si256(first, second));
-    write_eight(out, fours[0], fours[1], width);
-    write_eight(out + width, fours[2], fours[3], width);
-    return code;
-}
-
-AVX2 static uint8_t *encode_row_avx2(const uint8_t *row, const uint8_t *above, size_t item_size,
-                                     size_t width, int16_t *differences, uint8_t *out) {
-    return pack_row(row, above, item_size, width, differences, out, pack_run_avx2);
-}
-#endif
-
 /* Gives the band's end. `scratch` is a row of differences, and then one of zeros. */
 static uint8_t *encode_band(const uint8_t *voxels, size_t item_size, size_t width, size_t rows,
                             int16_t *scratch, uint8_t *start) {
@@ -320,7 +282,7 @@ static uint8_t *encode_band(const uint8_t *voxels, size_t item_size, size_t widt
         bool repeated = !memcmp(row, above, row_size);
         *out++ = repeated ? REPEATED_ROW : PACKED_ROW;
         if (!repeated)
-            out = CHOOSE(encode_row)(row, above, item_size, width, scratch, out);
+            out = pack_row(row, above, item_size, width, scratch, out);
         above = row;
     }
     if (out < unpacked_end)
@@ -332,7 +294,7 @@ static uint8_t *encode_band(const uint8_t *voxels, size_t item_size, size_t widt
 Status delta_encode(Pixels pixels, uint8_t *out, size_t *size) {
     size_t item_size = pixels.item_size, width = pixels.width, rows = pixels.rows;
     size_t scratch_size = 4 * RUN * run_count(width);
-    int16_t *scratch = scratch_alloc(scratch_size);
+    SCOPED int16_t *scratch = scratch_alloc(scratch_size);
     if (!scratch)
         return NO_MEMORY;
     memset(scratch, 0, scratch_size);
@@ -345,7 +307,6 @@ Status delta_encode(Pixels pixels, uint8_t *out, size_t *size) {
         end = encode_band(from, item_size, width, count, scratch, out + end) - out;
         memcpy(out + DELTA_HEADER + 4 * band, &end, sizeof end);
     }
-    scratch_free(scratch);
     *size = end;
     return OK;
 }

@@ -1,14 +1,8 @@
 /* The spline is summed one axis at a time: for each plane, then each row, then each column. */
-#include <math.h>
-
 #include "resample.h"
 
-static size_t points_per_axis(const Output *output) {
-    return (size_t)output->points[0] * output->points[1] * output->points[2];
-}
-
 float elastic_reach(const Plan *plan, const Output *output, Axis axis) {
-    size_t count = points_per_axis(output);
+    size_t count = output->points[SLICE] * output->points[ROW] * output->points[COLUMN];
     float reach = 0;
     for (size_t at = 0; at < count; at++)
         reach = fmaxf(reach, fabsf(plan->points[output->first_point + axis * count + at]));
@@ -29,23 +23,23 @@ static void fill_weights(float *weights, int points, int64_t size) {
         }
 }
 
-Status elastic_open(Elastic *elastic, const Plan *plan, const Output *output) {
+size_t elastic_size(const Output *output) {
     size_t count = output->shape[COLUMN];
     for (Axis along = 0; along < 3; along++)
         count += (size_t)output->points[along] * output->shape[along];
+    return count * sizeof(float);
+}
+
+void elastic_init(Elastic *elastic, const Plan *plan, const Output *output, float *memory) {
     elastic->output = output;
     elastic->points = plan->points + output->first_point;
-    if (!(elastic->sums = scratch_alloc(count * sizeof(float))))
-        return NO_MEMORY;
-    float *next = elastic->sums + output->shape[COLUMN];
+    elastic->sums = memory;
+    float *next = memory + output->shape[COLUMN];
     for (Axis along = 0; along < 3; along++) {
         fill_weights(elastic->weights[along] = next, output->points[along], output->shape[along]);
         next += (size_t)output->points[along] * output->shape[along];
     }
-    return OK;
 }
-
-void elastic_close(Elastic *elastic) { scratch_free(elastic->sums); }
 
 void elastic_plane(Elastic *elastic, int64_t plane) {
     const int32_t *points = elastic->output->points;
@@ -60,8 +54,8 @@ void elastic_plane(Elastic *elastic, int64_t plane) {
         }
 }
 
-INLINE void displace_loop(Elastic *elastic, const float *line, float voxel,
-                          const int64_t *restrict terms, int64_t *restrict out) {
+INLINE void displace(Elastic *elastic, const float *line, float voxel,
+                     const int64_t *restrict terms, int64_t *restrict out) {
     int64_t width = elastic->output->shape[COLUMN];
     float *restrict sums = memset(elastic->sums, 0, width * sizeof(float));
     for (int x = 0; x < elastic->output->points[COLUMN]; x++) {
@@ -75,12 +69,11 @@ INLINE void displace_loop(Elastic *elastic, const float *line, float voxel,
         out[column] = terms[column] + (int32_t)(shift > 0x1p30f ? 0x1p30f : shift);
     }
 }
-VECTORISED(displace,
-           (Elastic * elastic, const float *line, float voxel, const int64_t *terms, int64_t *out),
-           (elastic, line, voxel, terms, out));
 
-void elastic_row(Elastic *elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
-                 int64_t *out) {
+VECTORISED(void, elastic_row,
+           (Elastic * elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
+            int64_t *out),
+           (elastic, axis, row, fraction_bits, terms, out)) {
     const Output *output = elastic->output;
     float line[MAX_ELASTIC_POINTS] = {0};
     for (int64_t y = 0; y < output->points[ROW]; y++) {

@@ -79,14 +79,12 @@ static Status deliver_region(Execution *run, Slice *slice, Region region, RowVie
 static Status deliver_in_parts(Execution *run, Slice *slice, Region region) {
     size_t stride = region.columns * type_size(slice->stack->header.type);
     int64_t at_once = max64(BYTES_AT_ONCE / stride, 1), end = region.row + region.rows;
-    RowView view = {scratch_alloc(at_once * stride), stride};
-    Status status = view.data ? OK : NO_MEMORY;
-    for (; status == OK && region.row < end; region.row += at_once) {
+    SCOPED uint8_t *rows = scratch_alloc(at_once * stride);
+    for (; rows && region.row < end; region.row += at_once) {
         region.rows = min64(at_once, end - region.row);
-        status = deliver_region(run, slice, region, view);
+        TRY(deliver_region(run, slice, region, (RowView){rows, stride}));
     }
-    scratch_free(view.data);
-    return status;
+    return rows ? OK : NO_MEMORY;
 }
 
 /* Rows that only one box wants, as they are stored, are decoded straight into it. */
@@ -187,7 +185,7 @@ Result execute(const Plan *plan) {
     if (!plan_is_valid(plan))
         return (Result){.status = BAD_PLAN};
     size_t count = plan->output_count;
-    OutputState *states =
+    SCOPED OutputState *states =
         scratch_alloc(count * (sizeof(OutputState) + sizeof(Footprint) + sizeof(OutputState *)));
     if (!states)
         return (Result){.status = NO_MEMORY};
@@ -203,7 +201,6 @@ Result execute(const Plan *plan) {
         run.result.status = read_slices(&run);
     for (size_t at = run.finished; at < run.begun; at++)
         output_release(run.states[at]);
-    scratch_free(states);
     stream_fence();
     return run.result;
 }

@@ -15,8 +15,10 @@ typedef struct {
     float *weights;
 } Filter;
 
-INLINE void weigh_loop(float *restrict out, const float *const *rows, const float *weights,
-                       int64_t taps, int64_t count) {
+static VECTORISED(void, weigh,
+                  (float *restrict out, const float *const *rows, const float *weights,
+                   int64_t taps, int64_t count),
+                  (out, rows, weights, taps, count)) {
     for (int64_t first = 0; first < count; first += BLOCK) {
         int64_t end = min64(first + BLOCK, count);
         for (int64_t at = first; at < end; at++)
@@ -31,10 +33,6 @@ INLINE void weigh_loop(float *restrict out, const float *const *rows, const floa
                 out[at] += weights[tap] * rows[tap][at];
     }
 }
-VECTORISED(weigh,
-           (float *out, const float *const *rows, const float *weights, int64_t taps,
-            int64_t count),
-           (out, rows, weights, taps, count));
 
 /* Filters across `size` rows of `length` voxels. */
 static void filter_rows(const Filter *filter, float *out, const float *in, int64_t length) {
@@ -99,24 +97,23 @@ static int32_t reflect(int64_t index, int64_t size) {
 static Status blur_axis(Image *image, Axis axis, float sigma) {
     if (!is_between(sigma, 0, MAX_SIGMA))
         return BAD_PLAN;
-    int64_t radius = (int64_t)(3.0 * sigma + 0.25);
+    int64_t size = image->shape[axis], radius = (int64_t)(3.0 * sigma + 0.25),
+            taps = 2 * radius + 1;
     if (!radius)
         return OK;
     float weights[MAX_TAPS], sum = 0;
-    Filter filter = {image->shape[axis], 2 * radius + 1, true, NULL, weights};
-    for (int64_t tap = 0; tap < filter.taps; tap++) {
+    for (int64_t tap = 0; tap < taps; tap++) {
         float distance = (float)(tap - radius) / sigma;
         sum += weights[tap] = power2(distance * distance * -0.72134752f);
     }
-    for (int64_t tap = 0; tap < filter.taps; tap++)
+    for (int64_t tap = 0; tap < taps; tap++)
         weights[tap] /= sum;
-    if (!(filter.sources = scratch_alloc((filter.size + 2 * radius) * sizeof(int32_t))))
+    SCOPED int32_t *sources = scratch_alloc((size + 2 * radius) * sizeof(int32_t));
+    if (!sources)
         return NO_MEMORY;
-    for (int64_t at = 0; at < filter.size + 2 * radius; at++)
-        filter.sources[at] = reflect(at - radius, filter.size);
-    Status status = apply_filter(image, axis, &filter);
-    scratch_free(filter.sources);
-    return status;
+    for (int64_t at = 0; at < size + 2 * radius; at++)
+        sources[at] = reflect(at - radius, size);
+    return apply_filter(image, axis, &(Filter){size, taps, true, sources, weights});
 }
 
 INTENSITY_STEP(blur) {
@@ -132,7 +129,7 @@ static Status coarsen_axis(Image *image, Axis axis, float scale) {
     int64_t size = image->shape[axis], coarse = max64(llrint((double)scale * size), 1);
     if (coarse == size)
         return OK;
-    int32_t *memory = scratch_alloc(2 * size * (sizeof(int32_t) + sizeof(float)));
+    SCOPED int32_t *memory = scratch_alloc(2 * size * (sizeof(int32_t) + sizeof(float)));
     if (!memory)
         return NO_MEMORY;
     Filter filter = {size, 2, false, memory, (float *)(memory + 2 * size)};
@@ -145,9 +142,7 @@ static Status coarsen_axis(Image *image, Axis axis, float scale) {
             filter.weights[2 * index + tap] = tap ? fraction : 1 - fraction;
         }
     }
-    Status status = apply_filter(image, axis, &filter);
-    scratch_free(memory);
-    return status;
+    return apply_filter(image, axis, &filter);
 }
 
 INTENSITY_STEP(low_resolution) {

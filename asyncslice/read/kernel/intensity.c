@@ -6,86 +6,63 @@
 
 /* A processor overlaps short loops better than one long chain of operations. So the costly steps
  * take a block of voxels through one loop after another. */
-enum { LANES = 8, BLOCK = 256 };
+enum { SUMS = 8, BLOCK = 256 };
 static const float TINY = 1e-7f;
 
 /* Sums run in fixed lanes, so that their order is the same with and without vectors. */
 typedef struct {
-    double sum[LANES], squares[LANES];
-    float min[LANES], max[LANES];
-    int32_t count[LANES];
+    double sum[SUMS], squares[SUMS];
+    float min[SUMS], max[SUMS];
+    int32_t count[SUMS];
 } Lanes;
 
 typedef struct {
     float mean, deviation, min, max;
 } Summary;
 
-static void add_to_lanes_portable(Lanes *lanes, const float *voxels, size_t count) {
-    for (size_t at = 0; at < count; at++) {
-        size_t lane = at % LANES;
-        float voxel = voxels[at];
-        if (!(fabsf(voxel) <= FLT_MAX))
-            continue;
+/* Up to one voxel for each lane. Without `checks`, all count as finite. */
+INLINE void add_voxels(Lanes *restrict lanes, const float *restrict voxels, size_t count,
+                       bool checks) {
+#pragma GCC unroll 1 /* Unrolled, it would not become vector code. */
+    for (size_t lane = 0; lane < count; lane++) {
+        bool counts = !checks || fabsf(voxels[lane]) <= FLT_MAX;
+        double voxel = select_float(counts, voxels[lane], 0);
+        float low = select_float(counts, voxels[lane], INFINITY);
+        float high = select_float(counts, voxels[lane], -INFINITY);
         lanes->sum[lane] += voxel;
-        lanes->squares[lane] += (double)voxel * voxel;
-        lanes->min[lane] = voxel < lanes->min[lane] ? voxel : lanes->min[lane];
-        lanes->max[lane] = voxel > lanes->max[lane] ? voxel : lanes->max[lane];
-        lanes->count[lane]++;
+        lanes->squares[lane] += voxel * voxel;
+        lanes->min[lane] = low < lanes->min[lane] ? low : lanes->min[lane];
+        lanes->max[lane] = high > lanes->max[lane] ? high : lanes->max[lane];
+        lanes->count[lane] += counts;
     }
 }
 
-#ifdef AVX2
-/* For fresh lanes, and a multiple of LANES voxels. Without `checks`, all count as finite. */
-AVX2 INLINE Lanes add_vectors(Lanes lanes, const float *voxels, size_t count, bool checks) {
-    __m256d sums[2] = {{0}}, squares[2] = {{0}};
-    __m256 min = _mm256_loadu_ps(lanes.min), max = _mm256_loadu_ps(lanes.max);
-    __m256i counts = _mm256_set1_epi32((int32_t)(count / LANES));
-    for (size_t at = 0; at < count; at += LANES) {
-        __m256 eight = _mm256_loadu_ps(voxels + at), low = eight, high = eight;
-        if (checks) {
-            __m256 skipped = _mm256_cmp_ps(eight - eight, (__m256){0}, _CMP_NEQ_UQ);
-            low = _mm256_blendv_ps(eight, _mm256_set1_ps(INFINITY), skipped);
-            high = _mm256_blendv_ps(eight, _mm256_set1_ps(-INFINITY), skipped);
-            counts = _mm256_add_epi32(counts, (__m256i)skipped);
-            eight = _mm256_andnot_ps(skipped, eight);
-        }
-        min = _mm256_min_ps(low, min);
-        max = _mm256_max_ps(high, max);
-        __m256d fours[] = {_mm256_cvtps_pd(_mm256_castps256_ps128(eight)),
-                           _mm256_cvtps_pd(_mm256_extractf128_ps(eight, 1))};
-        for (int half = 0; half < 2; half++) {
-            sums[half] += fours[half];
-            squares[half] += fours[half] * fours[half];
-        }
-    }
-    memcpy(lanes.sum, sums, sizeof sums);
-    memcpy(lanes.squares, squares, sizeof squares);
-    _mm256_storeu_ps(lanes.min, min);
-    _mm256_storeu_ps(lanes.max, max);
-    _mm256_storeu_si256((void *)lanes.count, counts);
-    return lanes;
+INLINE Lanes add_image(const Image *image, bool checks) {
+    Lanes lanes = {.sum = {0}};
+    for (size_t lane = 0; lane < SUMS; lane++)
+        lanes.max[lane] = -(lanes.min[lane] = INFINITY);
+    size_t whole = image->count - image->count % SUMS;
+    for (size_t at = 0; at < whole; at += SUMS)
+        add_voxels(&lanes, image->voxels + at, SUMS, checks);
+    Lanes all = lanes;
+    add_voxels(&all, image->voxels + whole, image->count - whole, checks);
+    return all;
 }
 
 /* Nearly always every voxel is finite, which the sums then show. */
-AVX2 static void add_to_lanes_avx2(Lanes *lanes, const float *voxels, size_t count) {
-    Lanes unchecked = add_vectors(*lanes, voxels, count, false);
-    bool finite = true;
-    for (size_t lane = 0; lane < LANES; lane++)
-        finite &= isfinite(unchecked.sum[lane]) != 0;
-    *lanes = finite ? unchecked : add_vectors(*lanes, voxels, count, true);
+static VECTORISED(Lanes, fill_lanes, (const Image *image), (image)) {
+    Lanes lanes = add_image(image, false);
+    for (size_t lane = 0; lane < SUMS; lane++)
+        if (!isfinite(lanes.sum[lane]))
+            return add_image(image, true);
+    return lanes;
 }
-#endif
 
 static Summary summarise(const Image *image) {
-    Lanes lanes = {.sum = {0}};
-    for (size_t lane = 0; lane < LANES; lane++)
-        lanes.max[lane] = -(lanes.min[lane] = INFINITY);
-    size_t whole = image->count - image->count % LANES;
-    CHOOSE(add_to_lanes)(&lanes, image->voxels, whole);
-    add_to_lanes_portable(&lanes, image->voxels + whole, image->count - whole);
+    Lanes lanes = fill_lanes(image);
     double sum = 0, squares = 0, count = 0;
     float min = INFINITY, max = -INFINITY;
-    for (size_t lane = 0; lane < LANES; lane++) {
+    for (size_t lane = 0; lane < SUMS; lane++) {
         sum += lanes.sum[lane];
         squares += lanes.squares[lane];
         count += lanes.count[lane];
@@ -100,7 +77,9 @@ static Summary summarise(const Image *image) {
 }
 
 /* (voxel - from) * factor + to, held within two bounds. */
-INLINE void stretch_loop(Image *image, float from, float factor, float to, float low, float high) {
+static VECTORISED(void, stretch,
+                  (Image * image, float from, float factor, float to, float low, float high),
+                  (image, from, factor, to, low, high)) {
     float *voxels = image->voxels;
     for (size_t at = 0, count = image->count; at < count; at++) {
         float value = (voxels[at] - from) * factor + to;
@@ -108,8 +87,6 @@ INLINE void stretch_loop(Image *image, float from, float factor, float to, float
         voxels[at] = value > high ? high : value;
     }
 }
-VECTORISED(stretch, (Image * image, float from, float factor, float to, float low, float high),
-           (image, from, factor, to, low, high));
 
 INTENSITY_STEP(brightness) {
     stretch(image, 0, step->values[0], -0.0f, -INFINITY, INFINITY);
@@ -123,8 +100,9 @@ INTENSITY_STEP(contrast) {
 }
 
 /* Raises each voxel's share of the way from `from` to `from + range` to a power. */
-INLINE void gamma_curve_block(float *restrict voxels, size_t count, float from, float range,
-                              float gamma) {
+static VECTORISED(void, gamma_curve,
+                  (float *restrict voxels, size_t count, float from, float range, float gamma),
+                  (voxels, count, from, range, gamma)) {
     float shares[BLOCK], powers[BLOCK], divisor = copysignf(fmaxf(fabsf(range), TINY), range);
     for (size_t at = 0; at < count; at++)
         shares[at] = (voxels[at] - from) / divisor;
@@ -142,13 +120,6 @@ INLINE void gamma_curve_block(float *restrict voxels, size_t count, float from, 
     }
 }
 
-INLINE void gamma_curve_loop(Image *image, float from, float range, float gamma) {
-    for (size_t at = 0; at < image->count; at += BLOCK)
-        gamma_curve_block(image->voxels + at, min64(BLOCK, image->count - at), from, range, gamma);
-}
-VECTORISED(gamma_curve, (Image * image, float from, float range, float gamma),
-           (image, from, range, gamma));
-
 INTENSITY_STEP(gamma) {
     float gamma = step->values[0];
     bool invert = step->values[1];
@@ -156,7 +127,8 @@ INTENSITY_STEP(gamma) {
         return BAD_PLAN;
     Summary before = summarise(image);
     float from = invert ? before.max : before.min, to = invert ? before.min : before.max;
-    gamma_curve(image, from, to - from, gamma);
+    for (size_t at = 0; at < image->count; at += BLOCK)
+        gamma_curve(image->voxels + at, min64(BLOCK, image->count - at), from, to - from, gamma);
     Summary after = summarise(image);
     float factor = before.deviation / fmaxf(after.deviation, TINY);
     stretch(image, after.mean, factor, before.mean, -INFINITY, INFINITY);
@@ -164,8 +136,10 @@ INTENSITY_STEP(gamma) {
 }
 
 /* Box and Muller's method, from two hashes of the voxel's number. */
-INLINE void add_noise_block(float *restrict voxels, uint32_t first, int32_t count, uint32_t seed,
-                            float sigma) {
+static VECTORISED(void, add_noise,
+                  (float *restrict voxels, uint32_t first, int32_t count, uint32_t seed,
+                   float sigma),
+                  (voxels, first, count, seed, sigma)) {
     uint32_t hashes[BLOCK];
     float radii[BLOCK];
     for (int32_t at = 0; at < count; at++)
@@ -185,13 +159,9 @@ INLINE void add_noise_block(float *restrict voxels, uint32_t first, int32_t coun
     }
 }
 
-INLINE void add_noise_loop(Image *image, uint32_t seed, float sigma) {
-    for (size_t at = 0; at < image->count; at += BLOCK)
-        add_noise_block(image->voxels + at, at, min64(BLOCK, image->count - at), seed, sigma);
-}
-VECTORISED(add_noise, (Image * image, uint32_t seed, float sigma), (image, seed, sigma));
-
 INTENSITY_STEP(noise) {
-    add_noise(image, step->seed, step->values[0]);
+    for (size_t at = 0; at < image->count; at += BLOCK)
+        add_noise(image->voxels + at, at, min64(BLOCK, image->count - at), step->seed,
+                  step->values[0]);
     return OK;
 }

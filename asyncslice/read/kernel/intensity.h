@@ -1,6 +1,5 @@
 /* The steps that change a normalised float32 image. */
-#ifndef ASYNCSLICE_INTENSITY_H
-#define ASYNCSLICE_INTENSITY_H
+#pragma once
 
 #include "common.h"
 
@@ -84,5 +83,3 @@ INLINE float power2(float x) {
 }
 
 Status apply_steps(Image *image, const Step *steps, int32_t count, bool keeps_zeros);
-
-#endif

@@ -2,77 +2,78 @@
  * Copies are made in whole vectors, and may run into the slack after either buffer. */
 #include "codecs.h"
 
-enum { LONG_LENGTH = 15, SHORTEST_MATCH = 4, VECTOR = 16 };
+enum { LONG_LENGTH = 15, SHORTEST_MATCH = 4, STEP = 16 };
 
-/* For each distance up to VECTOR, the most whole periods that fit in a vector, in bytes; and which
+/* For each distance up to STEP, the most whole periods that fit in a vector, in bytes; and which
  * byte of the period each of the vector's bytes repeats. */
-static const uint8_t STRIDES[VECTOR + 1] = {0, 16, 16, 15, 16, 15, 12, 14, 16,
-                                            9, 10, 11, 12, 13, 14, 15, 16};
+static const uint8_t STRIDES[STEP + 1] = {0, 16, 16, 15, 16, 15, 12, 14, 16,
+                                          9, 10, 11, 12, 13, 14, 15, 16};
 
 #define PLACES(period)                                                                             \
     {0 % period,  1 % period,  2 % period,  3 % period, 4 % period,  5 % period,                   \
      6 % period,  7 % period,  8 % period,  9 % period, 10 % period, 11 % period,                  \
      12 % period, 13 % period, 14 % period, 15 % period}
-static const uint8_t PATTERNS[VECTOR + 1][VECTOR] = {
+static const uint8_t PATTERNS[STEP + 1][STEP] = {
     {0},        PLACES(1),  PLACES(2),  PLACES(3),  PLACES(4),  PLACES(5),
     PLACES(6),  PLACES(7),  PLACES(8),  PLACES(9),  PLACES(10), PLACES(11),
     PLACES(12), PLACES(13), PLACES(14), PLACES(15), PLACES(16)};
 
-typedef uint8_t Vector __attribute__((vector_size(VECTOR)));
-typedef uint8_t WideVector __attribute__((vector_size(2 * VECTOR), aligned(1)));
-
 /* A vector that repeats the first `period` bytes of `in`. */
-typedef Vector (*Repeat)(const uint8_t *in, size_t period);
-
-/* The two may overlap, if `out` is at least a WideVector ahead. */
-INLINE void copy_wide(uint8_t *out, const uint8_t *in, size_t length) {
-    size_t done = 0;
-    do {
-        *(WideVector *)(out + done) = *(const WideVector *)(in + done);
-        *(WideVector *)(out + done + 2 * VECTOR) = *(const WideVector *)(in + done + 2 * VECTOR);
-        done += 4 * VECTOR;
-    } while (done < length);
+INLINE Bytes16 repeat_portable(const uint8_t *in, size_t period) {
+    Bytes16 repeated = *(const Bytes16 *)in;
+    if (period < STEP)
+        for (size_t place = 0; place < STEP; place++)
+            repeated[place] = in[PATTERNS[period][place]];
+    return repeated;
 }
 
-INLINE void store_pattern(uint8_t *out, Vector pattern, size_t stride, size_t length) {
+#ifdef VECTOR_NAME
+VECTOR static inline Bytes16 repeat_vector(const uint8_t *in, size_t period) {
+    return pick16(*(const Bytes16 *)in, *(const Bytes16 *)PATTERNS[period]);
+}
+#endif
+
+/* Copies 64 bytes at a time, while `in` moves on by `step`. The two may overlap, if `out` is at
+ * least 32 bytes ahead. */
+INLINE void copy_wide(uint8_t *out, const uint8_t *in, size_t step, size_t length) {
+    const uint8_t *end = out + length;
+    do {
+        *(Bytes32 *)out = *(const Bytes32 *)in;
+        *(Bytes32 *)(out + 32) = *(const Bytes32 *)(in + 32);
+        in += step;
+        out += 64;
+    } while (out < end);
+}
+
+INLINE void store_pattern(uint8_t *out, Bytes16 pattern, size_t stride, size_t length) {
     size_t done = 0;
     do {
         for (size_t count = 0; count < 4; count++, done += stride)
-            memcpy(out + done, &pattern, VECTOR);
+            memcpy(out + done, &pattern, STEP);
     } while (done < length);
 }
 
 /* A long match that is a run or lies far back, as are all that lz4_encode.c writes. It takes no
  * branch on which of the two it is. */
 INLINE void copy_long_match(uint8_t *out, size_t distance, size_t length) {
-    WideVector run = (WideVector){0} + out[-1];
-    uint8_t runs[4 * VECTOR];
-    *(WideVector *)runs = *(WideVector *)(runs + 2 * VECTOR) = run;
-    const uint8_t *in = distance == 1 ? runs : out - distance, *end = out + length;
-    size_t step = distance == 1 ? 0 : 4 * VECTOR;
-    do {
-        *(WideVector *)out = *(const WideVector *)in;
-        *(WideVector *)(out + 2 * VECTOR) = *(const WideVector *)(in + 2 * VECTOR);
-        in += step;
-        out += 4 * VECTOR;
-    } while (out < end);
+    Bytes32 run = (Bytes32){0} + out[-1], runs[] = {run, run};
+    copy_wide(out, distance == 1 ? (uint8_t *)runs : out - distance, distance == 1 ? 0 : 64,
+              length);
 }
 
 /* Most matches end within their first vector. That one takes no branch on the distance, which the
  * processor could not predict. */
-INLINE void copy_match(uint8_t *out, size_t distance, size_t length, Repeat repeat) {
-    size_t period = min64(distance, VECTOR), done = STRIDES[period];
-    Vector first = repeat(out - distance, period);
-    memcpy(out, &first, VECTOR);
+INLINE void copy_match(uint8_t *out, size_t distance, size_t length, bool use_vectors) {
+    size_t period = min64(distance, STEP), done = STRIDES[period];
+    Bytes16 first = CHOOSE(repeat, out - distance, period);
+    memcpy(out, &first, STEP);
     if (length <= done)
         return;
-    if (distance < VECTOR)
+    if (distance < STEP)
         store_pattern(out + done, first, done, length - done);
-    else if (distance >= 2 * VECTOR)
-        copy_wide(out + done, out + done - distance, length - done);
     else
-        for (; done < length; done += VECTOR)
-            memcpy(out + done, out + done - distance, VECTOR);
+        for (; done < length; done += STEP)
+            memcpy(out + done, out + done - distance, STEP);
 }
 
 /* A length of 15 goes on in further bytes, up to the first that is not 255. */
@@ -87,8 +88,9 @@ INLINE bool extend_length(const uint8_t **in, const uint8_t *end, size_t *length
     return true;
 }
 
-INLINE bool decode(const uint8_t *in, size_t in_size, uint8_t *start, size_t out_size,
-                   size_t needed, Repeat repeat) {
+VECTORISED(bool, lz4_decode,
+           (const uint8_t *in, size_t in_size, uint8_t *start, size_t out_size, size_t needed),
+           (in, in_size, start, out_size, needed)) {
     const uint8_t *in_end = in + in_size;
     uint8_t *out = start, *out_end = start + out_size;
     uint8_t *enough = needed < out_size ? start + needed : out_end + 1;
@@ -101,7 +103,7 @@ INLINE bool decode(const uint8_t *in, size_t in_size, uint8_t *start, size_t out
                 return false;
             if (UNLIKELY(length > (size_t)(in_end - in) || length > (size_t)(out_end - out)))
                 return false;
-            copy_wide(out, in, length);
+            copy_wide(out, in, 64, length);
             in += length;
             out += length;
         }
@@ -116,41 +118,11 @@ INLINE bool decode(const uint8_t *in, size_t in_size, uint8_t *start, size_t out
         length += SHORTEST_MATCH;
         if (UNLIKELY(distance - 1 >= (size_t)(out - start) || length > (size_t)(out_end - out)))
             return false;
-        if (length >= VECTOR && distance - 2 >= 2 * VECTOR - 2)
+        if (length >= STEP && distance - 2 >= 2 * STEP - 2)
             copy_long_match(out, distance, length);
         else
-            copy_match(out, distance, length, repeat);
+            copy_match(out, distance, length, use_vectors);
         out += length;
     }
     return true;
-}
-
-INLINE Vector repeat_portable(const uint8_t *in, size_t period) {
-    Vector repeated;
-    memcpy(&repeated, in, VECTOR);
-    if (period < VECTOR)
-        for (size_t place = 0; place < VECTOR; place++)
-            repeated[place] = in[PATTERNS[period][place]];
-    return repeated;
-}
-
-static bool decode_portable(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size,
-                            size_t needed) {
-    return decode(in, in_size, out, out_size, needed, repeat_portable);
-}
-
-#ifdef AVX2
-AVX2 static inline Vector repeat_avx2(const uint8_t *in, size_t period) {
-    return (Vector)_mm_shuffle_epi8(_mm_loadu_si128((void *)in),
-                                    _mm_loadu_si128((void *)PATTERNS[period]));
-}
-
-AVX2 static bool decode_avx2(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size,
-                             size_t needed) {
-    return decode(in, in_size, out, out_size, needed, repeat_avx2);
-}
-#endif
-
-bool lz4_decode(const uint8_t *in, size_t in_size, uint8_t *out, size_t out_size, size_t needed) {
-    return CHOOSE(decode)(in, in_size, out, out_size, needed);
 }

@@ -10,8 +10,6 @@ enum { LAST_LITERALS = 5 };
 enum { WINDOW = 56 };
 
 /* Bit i says whether the 32 bytes differ at i. */
-typedef uint32_t (*Compare)(const uint8_t *a, const uint8_t *b);
-
 INLINE uint32_t compare_portable(const uint8_t *a, const uint8_t *b) {
     const uint64_t low_bits = 0x7F7F7F7F7F7F7F7F;
     uint32_t bits = 0;
@@ -23,17 +21,26 @@ INLINE uint32_t compare_portable(const uint8_t *a, const uint8_t *b) {
     return bits;
 }
 
+#ifdef VECTOR_NAME
+VECTOR static inline uint32_t compare_vector(const uint8_t *a, const uint8_t *b) {
+    uint32_t equal = 0;
+    for (size_t at = 0; at < 32; at += VECTOR_SIZE)
+        equal |= mask_bits((Bytes)(*(const Bytes *)(a + at) == *(const Bytes *)(b + at))) << at;
+    return ~equal;
+}
+#endif
+
 /* Bit i of `mask` says that byte i does not repeat the one `distance` before it. So say all bits
  * from `end` on, for more than a window. */
 INLINE void mark_changes(uint8_t *mask, const uint8_t *in, size_t end, size_t distance,
-                         Compare compare) {
+                         bool use_vectors) {
     memset(mask, 0xFF, end / 8 + 16);
     if (distance > MAX_DISTANCE || distance >= end)
         return;
     size_t at = distance / 8 * 8 + 8;
-    uint8_t first = compare(in + distance, in) << distance % 8 | ((1 << distance % 8) - 1);
+    uint8_t first = CHOOSE(compare, in + distance, in) << distance % 8 | ((1 << distance % 8) - 1);
     for (mask[distance / 8] = first; at < end; at += 32) {
-        uint32_t bits = compare(in + at, in + at - distance);
+        uint32_t bits = CHOOSE(compare, in + at, in + at - distance);
         memcpy(mask + at / 8, &bits, sizeof bits);
     }
     mask[end / 8] |= 0xFF << end % 8;
@@ -84,12 +91,13 @@ INLINE uint8_t *write_match(uint8_t *token, uint8_t *out, uint16_t distance, siz
 }
 
 /* Greedy: the match that starts first, and of two the longer. */
-INLINE size_t encode(const uint8_t *in, size_t size, size_t width, uint8_t *start, uint8_t *scratch,
-                     Compare compare) {
+VECTORISED(size_t, lz4_encode,
+           (const uint8_t *in, size_t size, size_t width, uint8_t *start, uint8_t *scratch),
+           (in, size, width, start, scratch)) {
     size_t end = max64((int64_t)size - LAST_LITERALS, 0), written = 0;
     uint8_t *above = scratch, *before = scratch + lz4_scratch_size(size) / 2, *out = start;
-    mark_changes(above, in, end, width, compare);
-    mark_changes(before, in, end, 1, compare);
+    mark_changes(above, in, end, width, use_vectors);
+    mark_changes(before, in, end, 1, use_vectors);
     for (size_t at = 0; at < end;) {
         uint64_t starts = match_starts(above, at) | match_starts(before, at);
         if (!starts) {
@@ -104,25 +112,4 @@ INLINE size_t encode(const uint8_t *in, size_t size, size_t width, uint8_t *star
         written = at += length;
     }
     return write_literals(out, in + written, size - written) - start;
-}
-
-static size_t encode_portable(const uint8_t *in, size_t size, size_t width, uint8_t *out,
-                              uint8_t *scratch) {
-    return encode(in, size, width, out, scratch, compare_portable);
-}
-
-#ifdef AVX2
-AVX2 static inline uint32_t compare_avx2(const uint8_t *a, const uint8_t *b) {
-    return ~_mm256_movemask_epi8(
-        _mm256_cmpeq_epi8(_mm256_loadu_si256((void *)a), _mm256_loadu_si256((void *)b)));
-}
-
-AVX2 static size_t encode_avx2(const uint8_t *in, size_t size, size_t width, uint8_t *out,
-                               uint8_t *scratch) {
-    return encode(in, size, width, out, scratch, compare_avx2);
-}
-#endif
-
-size_t lz4_encode(const uint8_t *in, size_t size, size_t width, uint8_t *out, uint8_t *scratch) {
-    return CHOOSE(encode)(in, size, width, out, scratch);
 }

@@ -64,21 +64,19 @@ static bool hold_chunks(HeldBuffers *held, PyObject *data, Stack *stack) {
     return true;
 }
 
-static const Py_buffer *hold_header(HeldBuffers *held, PyObject *object, Stack *stack) {
-    Py_buffer *table = hold(held, object, PyBUF_SIMPLE);
-    if (!table)
-        return NULL;
-    *stack = (Stack){.descriptor = -1};
-    if ((size_t)table->len >= sizeof stack->header)
-        memcpy(&stack->header, table->buf, sizeof stack->header);
-    return stack_is_valid(&stack->header) || refuse("a stack has no valid header") ? table : NULL;
-}
-
-static bool hold_stack(HeldBuffers *held, PyObject *tuple, Stack *stack) {
-    const Py_buffer *table = hold_header(held, PyTuple_GetItem(tuple, 0), stack);
+/* Marking chunks needs only the header. */
+static bool hold_stack(HeldBuffers *held, PyObject *tuple, Stack *stack, bool only_header) {
+    const Py_buffer *table = hold(held, PyTuple_GetItem(tuple, 0), PyBUF_SIMPLE);
     PyObject *data = table ? PyTuple_GetItem(tuple, 1) : NULL;
     if (!data)
         return false;
+    *stack = (Stack){.descriptor = -1};
+    if ((size_t)table->len >= sizeof stack->header)
+        memcpy(&stack->header, table->buf, sizeof stack->header);
+    if (!stack_is_valid(&stack->header))
+        return refuse("a stack has no valid header");
+    if (only_header)
+        return true;
     stack->chunks = (uint8_t *)table->buf + sizeof stack->header;
     if (stack->header.codec == VOXELS)
         return hold_voxels(held, data, stack);
@@ -95,21 +93,18 @@ static bool hold_target(HeldBuffers *held, PyObject *object, Target *target) {
     return view;
 }
 
-/* The arguments of `execute`, or those of `mark_chunks`, whose stacks are only headers. */
+/* The members of a Plan of plan.py, and what else `execute` or `mark_chunks` was given. */
 typedef struct {
-    PyObject *stacks, *outputs, *steps, *classes, *points, *targets, *progress, *decompress;
+    PyObject *stacks, *outputs, *targets, *steps, *classes, *points, *progress, *decompress;
     int bypass_cache;
     bool only_marks;
 } Arguments;
 
 static bool hold_plan(HeldBuffers *held, const Arguments *given, Plan *plan, Stack *stacks,
                       Target *targets) {
-    for (size_t at = 0; at < plan->stack_count; at++) {
-        PyObject *stack = PyList_GetItem(given->stacks, at);
-        if (given->only_marks ? !hold_header(held, stack, stacks + at)
-                              : !hold_stack(held, stack, stacks + at))
+    for (size_t at = 0; at < plan->stack_count; at++)
+        if (!hold_stack(held, PyList_GetItem(given->stacks, at), stacks + at, given->only_marks))
             return false;
-    }
     for (size_t at = 0; at < plan->target_count; at++)
         if (!hold_target(held, PyList_GetItem(given->targets, at), targets + at))
             return false;
@@ -150,19 +145,29 @@ static bool decompress_in_python(void *context, const uint8_t *frame, size_t siz
     return done;
 }
 
-static PyObject *run_plan(Plan *plan, PyObject *decompress) {
+static Result execute_without_gil(Plan *plan, PyObject *decompress) {
     Callback callback = {decompress, PyEval_SaveThread()};
     plan->decompress = decompress_in_python;
     plan->context = &callback;
     Result result = execute(plan);
     PyEval_RestoreThread(callback.thread);
+    return result;
+}
+
+static PyObject *to_python(Result result) {
+    if (result.status == BAD_PLAN)
+        refuse("a size or an offset is out of range");
     if (PyErr_Occurred())
         return NULL;
     return Py_BuildValue("iiLLL", result.status, result.error_number, (long long)result.output,
                          (long long)result.position, (long long)result.bytes_read);
 }
 
-static PyObject *call_kernel(Arguments given) {
+static PyObject *call_kernel(PyObject *members, Arguments given) {
+    if (!PyArg_ParseTuple(members, "O!OO!OOO", &PyList_Type, &given.stacks, &given.outputs,
+                          &PyList_Type, &given.targets, &given.steps, &given.classes,
+                          &given.points))
+        return NULL;
     Plan plan = {.stack_count = PyList_Size(given.stacks),
                  .target_count = PyList_Size(given.targets),
                  .bypass_cache = given.bypass_cache};
@@ -174,8 +179,8 @@ static PyObject *call_kernel(Arguments given) {
     if (!held.views || !stacks || !targets)
         PyErr_NoMemory();
     else if (hold_plan(&held, &given, &plan, stacks, targets))
-        result = given.only_marks ? PyLong_FromLong(mark_chunks(&plan))
-                                  : run_plan(&plan, given.decompress);
+        result = to_python(given.only_marks ? (Result){.status = mark_chunks(&plan)}
+                                            : execute_without_gil(&plan, given.decompress));
     while (held.count)
         PyBuffer_Release(held.views + --held.count);
     PyMem_Free(held.views);
@@ -187,81 +192,58 @@ static PyObject *call_kernel(Arguments given) {
 static PyObject *execute_function(PyObject *module, PyObject *arguments) {
     (void)module;
     Arguments given = {0};
-    if (!PyArg_ParseTuple(arguments, "O!OOOOO!OOp", &PyList_Type, &given.stacks, &given.outputs,
-                          &given.steps, &given.classes, &given.points, &PyList_Type, &given.targets,
-                          &given.progress, &given.decompress, &given.bypass_cache))
+    PyObject *plan;
+    if (!PyArg_ParseTuple(arguments, "OOOp", &plan, &given.progress, &given.decompress,
+                          &given.bypass_cache))
         return NULL;
-    return call_kernel(given);
+    return call_kernel(plan, given);
 }
 
-static PyObject *mark_chunks_function(PyObject *module, PyObject *arguments) {
+static PyObject *mark_chunks_function(PyObject *module, PyObject *plan) {
     (void)module;
-    Arguments given = {.progress = Py_None, .only_marks = true};
-    if (!PyArg_ParseTuple(arguments, "O!OOOOO!", &PyList_Type, &given.stacks, &given.outputs,
-                          &given.steps, &given.classes, &given.points, &PyList_Type,
-                          &given.targets))
-        return NULL;
-    return call_kernel(given);
+    return call_kernel(plan, (Arguments){.progress = Py_None, .only_marks = true});
 }
 
-typedef struct {
-    size_t (*bound)(Pixels pixels);
-    Status (*encode)(Pixels pixels, uint8_t *out, size_t *size);
-    Py_ssize_t largest_item;
-} Encoder;
-
-static PyObject *encode_frame(Encoder encoder, Pixels pixels) {
+static PyObject *encode_frame(Codec codec, const Py_buffer *array) {
+    Py_ssize_t item_size = array->itemsize, largest_item = codec == DELTA ? 2 : 8;
+    Py_ssize_t width = array->ndim ? array->shape[array->ndim - 1] : 1;
+    if (item_size > largest_item || item_size & (item_size - 1) || width > MAX_SIDE ||
+        !array->len || array->len > INT32_MAX - BLOSC_HEADER)
+        return PyErr_Format(PyExc_ValueError,
+                            "Expected under 2 GB of whole rows, with items of up to %zd bytes.",
+                            largest_item);
+    Pixels pixels = {array->buf, item_size, width, array->len / (item_size * width)};
+    SCOPED uint8_t *frame = scratch_alloc((codec == DELTA ? delta_bound : blosc_bound)(pixels));
     size_t size = 0;
-    uint8_t *frame = scratch_alloc(encoder.bound(pixels));
     PyThreadState *thread = PyEval_SaveThread();
-    Status status = frame ? encoder.encode(pixels, frame, &size) : NO_MEMORY;
+    Status status =
+        frame ? (codec == DELTA ? delta_encode : blosc_encode)(pixels, frame, &size) : NO_MEMORY;
     PyEval_RestoreThread(thread);
-    PyObject *result =
-        status == OK ? PyBytes_FromStringAndSize((char *)frame, size) : PyErr_NoMemory();
-    scratch_free(frame);
-    return result;
+    return status == OK ? PyBytes_FromStringAndSize((char *)frame, size) : PyErr_NoMemory();
 }
 
-static PyObject *call_encoder(Encoder encoder, PyObject *arguments) {
-    Py_buffer voxels;
-    Py_ssize_t item_size, width;
-    if (!PyArg_ParseTuple(arguments, "y*nn", &voxels, &item_size, &width))
+static PyObject *encode_function(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *pixels;
+    int codec;
+    Py_buffer array;
+    if (!PyArg_ParseTuple(arguments, "Oi", &pixels, &codec) ||
+        PyObject_GetBuffer(pixels, &array, PyBUF_C_CONTIGUOUS))
         return NULL;
-    PyObject *result = NULL;
-    if (item_size < 1 || item_size > encoder.largest_item || item_size & (item_size - 1) ||
-        width < 1 || width > MAX_SIDE || !voxels.len || voxels.len % (item_size * width) ||
-        voxels.len > INT32_MAX - BLOSC_HEADER)
-        PyErr_Format(PyExc_ValueError,
-                     "Expected under 2 GB of whole rows, with items of up to %zd bytes.",
-                     encoder.largest_item);
-    else
-        result = encode_frame(
-            encoder, (Pixels){voxels.buf, item_size, width, voxels.len / (item_size * width)});
-    PyBuffer_Release(&voxels);
-    return result;
-}
-
-static PyObject *encode_lz4_function(PyObject *module, PyObject *arguments) {
-    (void)module;
-    return call_encoder((Encoder){blosc_bound, blosc_encode, 8}, arguments);
-}
-
-static PyObject *encode_delta_function(PyObject *module, PyObject *arguments) {
-    (void)module;
-    return call_encoder((Encoder){delta_bound, delta_encode, 2}, arguments);
+    PyObject *frame = encode_frame(codec, &array);
+    PyBuffer_Release(&array);
+    return frame;
 }
 
 static PyObject *select_function(PyObject *module, PyObject *vector) {
     (void)module;
-    select_instructions(vector == Py_True);
-    return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
+    return PyUnicode_FromString(select_instructions(vector == Py_True));
 }
 
 static PyMethodDef FUNCTIONS[] = {
     {"execute", execute_function, METH_VARARGS, "Carry out a read plan."},
-    {"mark_chunks", mark_chunks_function, METH_VARARGS, "Mark the chunks that a plan reads."},
-    {"encode_lz4", encode_lz4_function, METH_VARARGS, "Make a Blosc frame of LZ4."},
-    {"encode_delta", encode_delta_function, METH_VARARGS, "Make a frame of the delta codec."},
+    {"mark_chunks", mark_chunks_function, METH_O, "Mark the chunks that a plan reads."},
+    {"encode", encode_function, METH_VARARGS, "Make a frame of Blosc with LZ4, or of delta."},
     {"select", select_function, METH_O, "Allow or forbid vector code, and name what will run."},
     {NULL, NULL, 0, NULL},
 };

@@ -70,15 +70,16 @@ static void pad_plane(const OutputState *state, int64_t plane) {
     const int64_t *first = state->first, *end = state->end;
     int64_t height = state->output->shape[ROW], width = state->output->shape[COLUMN], done = 0;
     uint8_t *start = destination->data + plane * destination->plane_stride;
+    size_t size = destination->item_size;
     bool is_inside = first[SLICE] <= plane && plane < end[SLICE];
     /* Each margin runs from the end of one copied row to the start of the next. */
     int64_t rows_at_once = end[COLUMN] - first[COLUMN] == width ? end[ROW] - first[ROW] : 1;
     for (int64_t row = first[ROW]; is_inside && row < end[ROW]; row += rows_at_once) {
-        pad(&state->converter, start + done * destination->item_size,
-            row * width + first[COLUMN] - done);
+        fill(start + done * size, state->converter.padding, row * width + first[COLUMN] - done,
+             size);
         done = (row + rows_at_once - 1) * width + end[COLUMN];
     }
-    pad(&state->converter, start + done * destination->item_size, height * width - done);
+    fill(start + done * size, state->converter.padding, height * width - done, size);
 }
 
 static void begin_copy(OutputState *state) {

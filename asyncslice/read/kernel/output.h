@@ -1,7 +1,6 @@
 /* An output while it is being filled. A copy is written as its rows are decoded. Any other output
  * collects its footprint in a box, and is sampled from that when the last slice has come. */
-#ifndef ASYNCSLICE_OUTPUT_H
-#define ASYNCSLICE_OUTPUT_H
+#pragma once
 
 #include "codecs.h"
 #include "intensity.h"
@@ -30,5 +29,3 @@ void output_take(OutputState *state, const Plan *plan, int64_t position, Region 
 Status output_finish(OutputState *state, const Plan *plan);
 /* Any state may be released, any number of times. */
 void output_release(OutputState *state);
-
-#endif

@@ -15,14 +15,15 @@ INLINE float cubic(const float terms[POWERS], float x) {
     return ((terms[3] * x + terms[2]) * x + terms[1]) * x + terms[0];
 }
 
-INLINE void bias_row_loop(float *restrict voxels, int32_t width, const float *restrict terms) {
+static VECTORISED(void, bias_row,
+                  (float *restrict voxels, int32_t width, const float *restrict terms),
+                  (voxels, width, terms)) {
     for (int32_t column = 0; column < width; column++) {
         float exponent = cubic(terms, centred(column, width));
         float factor = power2(-fabsf(exponent));
         voxels[column] *= select_float(exponent > 0, 1 / factor, factor);
     }
 }
-VECTORISED(bias_row, (float *voxels, int32_t width, const float *terms), (voxels, width, terms));
 
 /* `terms` are by the power of the column, and then that of the row and of the plane. */
 static void bias_plane(float *voxels, const int32_t shape[3], float terms[][POWERS][POWERS],

@@ -1,6 +1,5 @@
 /* The read plan, as plan.py lays it out. That file says what each member means. */
-#ifndef ASYNCSLICE_PLAN_H
-#define ASYNCSLICE_PLAN_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -117,5 +116,3 @@ Result execute(const Plan *plan);
 /* Sets a byte for each chunk that `execute` would read, in the target that has its stack's number.
  * Of a stack it needs only the header. */
 Status mark_chunks(const Plan *plan);
-
-#endif

@@ -1,4 +1,4 @@
-/* Turns the coordinates of a line into indices and fractions, eight points at a time. */
+/* Turns the coordinates of a line into indices and fractions, a vector at a time. */
 #include "points.h"
 
 /* One axis of a line, from some point on. */
@@ -14,10 +14,6 @@ INLINE LineAxis line_axis(const Line *line, Axis axis, size_t first) {
 }
 
 /* Spelt out as vectors, since Clang would take most of these points one by one. */
-typedef uint32_t Unsigneds __attribute__((vector_size(32), aligned(4)));
-typedef int32_t Integers __attribute__((vector_size(32), aligned(4)));
-typedef float Floats __attribute__((vector_size(32), aligned(4)));
-
 INLINE void find_coordinates(Integers *out, LineAxis along, size_t at, bool clamps) {
     Integers values = (Integers)(*(const Unsigneds *)(along.terms + at) + along.base);
     if (clamps) {
@@ -49,7 +45,7 @@ INLINE void find_each(Points *restrict points, const Box *box, const Line *line,
     int32_t bits = line->fraction_bits;
     int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
     float unit = line->unit;
-    for (size_t at = from; at < end; at += 8) {
+    for (size_t at = from; at < end; at += LANES) {
         Integers slices, rows, columns;
         find_coordinates(&rows, y, at, clamps);
         find_coordinates(&columns, x, at, clamps);
@@ -73,26 +69,10 @@ INLINE void find_each(Points *restrict points, const Box *box, const Line *line,
 /* The last vector may go beyond the line's end. */
 INLINE void find_all(Points *points, const Box *box, const Line *line, size_t first, size_t count,
                      bool planar, bool with_fractions) {
-    size_t inside = ends_in_box(line, first, count, planar) ? count - count % 8 : 0;
+    size_t inside = ends_in_box(line, first, count, planar) ? count - count % LANES : 0;
     find_each(points, box, line, first, 0, inside, planar, with_fractions, false);
     find_each(points, box, line, first, inside, count, planar, with_fractions, true);
 }
-
-INLINE void find_line_loop(Points *points, const Box *box, const Line *line, size_t first,
-                           size_t count, bool with_fractions) {
-    if (line->planar && with_fractions)
-        find_all(points, box, line, first, count, true, true);
-    else if (line->planar)
-        find_all(points, box, line, first, count, true, false);
-    else if (with_fractions)
-        find_all(points, box, line, first, count, false, true);
-    else
-        find_all(points, box, line, first, count, false, false);
-}
-VECTORISED(find_line,
-           (Points * points, const Box *box, const Line *line, size_t first, size_t count,
-            bool with_fractions),
-           (points, box, line, first, count, with_fractions));
 
 /* A tilted line meets a new cache line every few points, in no order that a processor foresees. */
 static void prefetch_ahead(const Points *points, const Box *box, int64_t ahead, size_t count) {
@@ -102,9 +82,18 @@ static void prefetch_ahead(const Points *points, const Box *box, int64_t ahead, 
         __builtin_prefetch((const void *)(origin + points->indices[at] * item_size), 0, 2);
 }
 
-void find_points(Points *points, const Box *box, const Line *line, size_t first, size_t count,
-                 bool with_fractions) {
-    find_line(points, box, line, first, count, with_fractions);
+VECTORISED(void, find_points,
+           (Points * points, const Box *box, const Line *line, size_t first, size_t count,
+            bool with_fractions),
+           (points, box, line, first, count, with_fractions)) {
+    if (line->planar && with_fractions)
+        find_all(points, box, line, first, count, true, true);
+    else if (line->planar)
+        find_all(points, box, line, first, count, true, false);
+    else if (with_fractions)
+        find_all(points, box, line, first, count, false, true);
+    else
+        find_all(points, box, line, first, count, false, false);
     if (line->ahead)
         prefetch_ahead(points, box, line->ahead, count);
 }

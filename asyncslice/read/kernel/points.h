@@ -1,6 +1,5 @@
 /* Where in a box the points of a line lie. */
-#ifndef ASYNCSLICE_POINTS_H
-#define ASYNCSLICE_POINTS_H
+#pragma once
 
 #include "resample.h"
 
@@ -20,14 +19,18 @@ INLINE float box_voxel(const Box *box, size_t index, Type type) {
                          : (float)((const uint16_t *)box->data)[index];
 }
 
+/* Calls an inline function with the box's type as its last argument, compiled for each type. */
+#define FOR_BOX_TYPE(type, function, ...)                                                          \
+    ((type) == F32   ? function(__VA_ARGS__, F32)                                                  \
+     : (type) == I16 ? function(__VA_ARGS__, I16)                                                  \
+                     : function(__VA_ARGS__, U16))
+
 /* Loads are what sampling waits for, so each one brings two indices. */
-INLINE void load_indices(size_t eight[8], const uint32_t *indices) {
-    for (size_t at = 0; at < 8; at += 2) {
+INLINE void load_indices(size_t out[LANES], const uint32_t *indices) {
+    for (size_t at = 0; at < LANES; at += 2) {
         uint64_t two = load_u64(indices + at);
         __asm__("" : "+r"(two)); /* Keeps the compiler from splitting the load. */
-        eight[at] = (uint32_t)two;
-        eight[at + 1] = two >> 32;
+        out[at] = (uint32_t)two;
+        out[at + 1] = two >> 32;
     }
 }
-
-#endif

@@ -6,6 +6,7 @@
 typedef struct {
     const Output *output;
     const Box *box;
+    Sampler *sample;
     int64_t width;
     bool crosses_slices;
     Bounds bounds;
@@ -14,11 +15,10 @@ typedef struct {
     int64_t origin[3];
     /* Its terms are cut to 32 bits: a sum that lies within the stack is right even so. */
     Line line;
-    Averaging averaging;
     RowBuffer buffer;
     Span *spans;
     /* For an elastic row: its columns' displaced terms, and which of them lie out of bounds. */
-    Elastic *elastic;
+    Elastic elastic;
     int64_t *displaced;
     uint8_t *outside;
 } Resampler;
@@ -39,18 +39,6 @@ INLINE void start_row(Resampler *resampler, int64_t row) {
     line->planar = !resampler->crosses_slices && !between_slices;
 }
 
-INLINE void sample_line(const Resampler *resampler, int64_t first, int64_t count, void *out) {
-    int32_t flags = resampler->output->flags;
-    if (flags & NEAREST)
-        sample_nearest(resampler->box, &resampler->line, first, count, out);
-    else if (flags & BY_CLASS)
-        sample_classes(resampler->box, &resampler->line, first, count, out);
-    else if (flags & AREA)
-        sample_area(resampler->box, &resampler->line, &resampler->averaging, first, count, out);
-    else
-        sample_linear(resampler->box, &resampler->line, first, count, out);
-}
-
 INLINE void sample_columns(Resampler *resampler, int64_t first, int64_t end) {
     _Alignas(64) uint8_t buffer[8 * LINE_BLOCK];
     const Converter *converter = &resampler->buffer.entering;
@@ -58,7 +46,7 @@ INLINE void sample_columns(Resampler *resampler, int64_t first, int64_t end) {
         count = min64(end - column, LINE_BLOCK);
         uint8_t *out = buffer_column(&resampler->buffer, column);
         uint8_t *values = only_copies(converter) ? out : buffer;
-        sample_line(resampler, column, count, values);
+        resampler->sample(resampler->box, &resampler->line, column, count, values);
         if (values != out)
             convert(converter, out, values, count);
     }
@@ -77,7 +65,8 @@ static void write_straight_rows(Resampler *resampler, int32_t plane, Span rows) 
     }
 }
 
-INLINE void mark_outside_loop(const Resampler *resampler, Axis axis, int64_t base) {
+static VECTORISED(void, mark_outside, (const Resampler *resampler, Axis axis, int64_t base),
+                  (resampler, axis, base)) {
     const int64_t *restrict terms = resampler->displaced;
     uint32_t *restrict short_terms = resampler->line.terms[axis];
     uint8_t *restrict outside = resampler->outside;
@@ -87,8 +76,6 @@ INLINE void mark_outside_loop(const Resampler *resampler, Axis axis, int64_t bas
         outside[column] |= (terms[column] < low) | (terms[column] > high);
     }
 }
-VECTORISED(mark_outside, (const Resampler *resampler, Axis axis, int64_t base),
-           (resampler, axis, base));
 
 static int64_t next_mark(const Resampler *resampler, int64_t from, int mark) {
     const uint8_t *found = memchr(resampler->outside + from, mark, resampler->width - from);
@@ -99,7 +86,7 @@ static void write_elastic_row(Resampler *resampler, int64_t row) {
     start_row(resampler, row);
     memset(resampler->outside, 0, resampler->width);
     for (Axis axis = resampler->output->flags & NEIGHBOURS ? ROW : SLICE; axis < 3; axis++) {
-        elastic_row(resampler->elastic, axis, row, resampler->line.fraction_bits,
+        elastic_row(&resampler->elastic, axis, row, resampler->line.fraction_bits,
                     resampler->terms.columns[axis], resampler->displaced);
         mark_outside(resampler, axis, row_base(resampler, axis, row));
     }
@@ -117,16 +104,16 @@ static void write_rows(Resampler *resampler, int32_t plane, Span rows,
     for (Axis axis = 0; axis < 3; axis++)
         resampler->terms.plane[axis] =
             coordinate_term(resampler->output, resampler->line.fraction_bits, axis, SLICE, plane);
-    buffer_begin(&resampler->buffer, destination->data + plane * destination->plane_stride +
-                                         rows.first * destination->row_stride);
-    if (resampler->elastic) {
-        elastic_plane(resampler->elastic, plane);
+    resampler->buffer.out = destination->data + plane * destination->plane_stride +
+                            rows.first * destination->row_stride;
+    if (!resampler->line.straight) {
+        elastic_plane(&resampler->elastic, plane);
         for (int64_t row = rows.first; row < rows.end; row++)
             write_elastic_row(resampler, row);
     } else {
         write_straight_rows(resampler, plane, rows);
     }
-    buffer_flush(&resampler->buffer);
+    buffer_write(&resampler->buffer, true);
 }
 
 /* A tilted plane draws on more of the box than the cache holds, and the next plane on much the
@@ -141,15 +128,14 @@ static void write_planes(Resampler *resampler, const Destination *destination) {
                        destination);
 }
 
-INLINE void list_terms_loop(int64_t *restrict terms, const Output *output, int bits, Axis axis,
-                            Axis along) {
+static VECTORISED(void, list_terms,
+                  (int64_t *restrict terms, const Output *output, int bits, Axis axis, Axis along),
+                  (terms, output, bits, axis, along)) {
     Progression progression = find_progression(output, bits, axis, along);
     int64_t first = term_at(progression, 0);
     for (int32_t index = 0, count = output->shape[along]; index < count; index++)
         terms[index] = progression.step ? term_at(progression, index) : first;
 }
-VECTORISED(list_terms, (int64_t *terms, const Output *output, int bits, Axis axis, Axis along),
-           (terms, output, bits, axis, along));
 
 /* A column has a long term and a short one for each axis, a displaced term and a mark. A row has
  * a long term for each axis, and a span. */
@@ -197,33 +183,34 @@ static void place_box(Resampler *resampler, const Footprint *footprint) {
 
 Status resample(const Plan *plan, const Output *output, const Footprint *footprint, const Box *box,
                 const Converter *converter, const Destination *destination) {
-    Elastic elastic = {0};
+    int64_t height = output->shape[ROW], width = output->shape[COLUMN];
+    SCOPED float *sums = scratch_alloc(footprint->count[COLUMN] * sizeof(float));
+    SCOPED float *weights = scratch_alloc(elastic_size(output));
+    SCOPED void *terms = scratch_alloc(width * BYTES_PER_COLUMN + height * BYTES_PER_ROW);
+    SCOPED uint8_t *rows = scratch_alloc(BUFFER_BYTES + width * sizeof(uint64_t));
+    if (!sums || !weights || !terms || !rows)
+        return NO_MEMORY;
+    bool straight = !output->points[0];
     Resampler resampler = {
         .output = output,
         .box = box,
-        .width = output->shape[COLUMN],
+        .sample = output->flags & NEAREST    ? sample_nearest
+                  : output->flags & BY_CLASS ? sample_classes
+                  : output->flags & AREA     ? sample_area
+                                             : sample_linear,
+        .width = width,
         .crosses_slices = output->matrix[SLICE][COLUMN] || elastic_reach(plan, output, SLICE),
         .bounds = find_bounds(footprint, box, output),
-        .line.straight = !output->points[0],
-        .averaging.footprint = footprint,
-        .averaging.along_rows =
-            !output->points[0] && !output->matrix[SLICE][COLUMN] && !output->matrix[ROW][COLUMN],
-        .elastic = output->points[0] ? &elastic : NULL,
+        .line.straight = straight,
+        .line.reach = footprint->reach,
+        .line.along_rows =
+            straight && !output->matrix[SLICE][COLUMN] && !output->matrix[ROW][COLUMN],
+        .line.sums = sums,
     };
     place_box(&resampler, footprint);
-    if (resampler.elastic)
-        TRY(elastic_open(&elastic, plan, output));
-    size_t sums_size = round_up(footprint->count[COLUMN] * sizeof(float), CACHE_LINE);
-    uint8_t *memory = scratch_alloc(sums_size + resampler.width * BYTES_PER_COLUMN +
-                                    output->shape[ROW] * BYTES_PER_ROW);
-    Status status = memory ? buffer_open(&resampler.buffer, converter, resampler.width) : NO_MEMORY;
-    if (status == OK) {
-        resampler.averaging.sums = (float *)memory;
-        fill_terms(&resampler, memory + sums_size);
-        write_planes(&resampler, destination);
-    }
-    buffer_close(&resampler.buffer);
-    scratch_free(memory);
-    elastic_close(&elastic);
-    return status;
+    elastic_init(&resampler.elastic, plan, output, weights);
+    buffer_init(&resampler.buffer, converter, width, rows);
+    fill_terms(&resampler, terms);
+    write_planes(&resampler, destination);
+    return OK;
 }

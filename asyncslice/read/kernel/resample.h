@@ -3,8 +3,7 @@
  * A coordinate is a fixed-point number counted from the stack's outer edge, so voxel i covers i to
  * i + 1. It is the sum of one rounded term for each axis of the output, and so is the same in
  * every implementation. */
-#ifndef ASYNCSLICE_RESAMPLE_H
-#define ASYNCSLICE_RESAMPLE_H
+#pragma once
 
 #include <math.h>
 
@@ -136,26 +135,20 @@ typedef struct {
     float unit;                /* What a coordinate of 1 is worth, in voxels. */
     bool planar, straight;
     int64_t ahead; /* From a point to about its like a few planes on, in items of the box; or 0. */
+    /* For sampling by area: the footprint's reach, whether the line stays in one row of the stack,
+     * and a sum for each column of the box. */
+    const int64_t *reach;
+    bool along_rows;
+    float *sums;
 } Line;
 
-/* From 1 to LINE_BLOCK points from `first` on: the first two in the box's type, the others as
- * float32. `out` needs room for `count` rounded up to a multiple of eight. */
-void sample_nearest(const Box *box, const Line *line, size_t first, size_t count, void *out);
-/* For a box of U8 or I64. */
-void sample_classes(const Box *box, const Line *line, size_t first, size_t count, void *out);
-/* For a box of I16, U16 or F32. */
-void sample_linear(const Box *box, const Line *line, size_t first, size_t count, float *out);
-
-typedef struct {
-    const Footprint *footprint;
-    bool along_rows; /* Whether each line stays in one row of the stack. */
-    float *sums;     /* One for each column of the box. */
-} Averaging;
-
-/* For the same boxes. Its coordinates count from the box's edge, and not its first voxel's centre.
- */
-void sample_area(const Box *box, const Line *line, const Averaging *averaging, size_t first,
-                 size_t count, float *out);
+/* Samples from 1 to LINE_BLOCK points from `first` on. `out` needs room for whole vectors. */
+typedef void Sampler(const Box *box, const Line *line, size_t first, size_t count, void *out);
+/* These give the box's type, which for classes is U8 or I64. */
+Sampler sample_nearest, sample_classes;
+/* These give float32 from a box of I16, U16 or F32. For areas, coordinates count from the box's
+ * edge, and not its first voxel's centre. */
+Sampler sample_linear, sample_area;
 
 /* By axis of the stack: the term of one plane of an output, and those of its rows and columns. */
 typedef struct {
@@ -181,11 +174,10 @@ typedef struct {
 
 /* The greatest displacement along an axis of the stack, in voxels. */
 float elastic_reach(const Plan *plan, const Output *output, Axis axis);
-Status elastic_open(Elastic *elastic, const Plan *plan, const Output *output);
+/* `memory` holds `elastic_size` bytes. */
+void elastic_init(Elastic *elastic, const Plan *plan, const Output *output, float *memory);
+size_t elastic_size(const Output *output);
 void elastic_plane(Elastic *elastic, int64_t plane);
 /* Writes `terms` plus the displacements along `axis` of a row of the current plane. */
 void elastic_row(Elastic *elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
                  int64_t *out);
-void elastic_close(Elastic *elastic);
-
-#endif

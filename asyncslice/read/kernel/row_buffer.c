@@ -15,7 +15,7 @@ static bool find_padding(const Converter *converter, uint64_t *padding) {
 
 /* Normalising to float32 takes no longer than writing to memory, so it is done meanwhile, padding
  * and all. Any other conversion is spared the padding. */
-Status buffer_open(RowBuffer *buffer, const Converter *converter, size_t width) {
+void buffer_init(RowBuffer *buffer, const Converter *converter, size_t width, uint8_t *memory) {
     *buffer = (RowBuffer){.entering = *converter, .leaving = *converter, .width = width};
     if (only_normalizes(converter) && find_padding(converter, &buffer->padding)) {
         converter_for_cast(&buffer->entering, converter->from, converter->from, false);
@@ -25,25 +25,16 @@ Status buffer_open(RowBuffer *buffer, const Converter *converter, size_t width) 
         converter_for_cast(&buffer->leaving, converter->to, converter->to, converter->bypass_cache);
     }
     buffer->item_size = type_size(buffer->leaving.from);
-    buffer->data = scratch_alloc(BUFFER_BYTES + width * buffer->item_size);
-    return buffer->data ? OK : NO_MEMORY;
+    buffer->data = memory;
 }
 
-void buffer_close(RowBuffer *buffer) { scratch_free(buffer->data); }
-
-static void write_all_but(RowBuffer *buffer, size_t kept) {
-    size_t count = buffer->count - kept;
+void buffer_write(RowBuffer *buffer, bool all) {
+    size_t size = type_size(buffer->leaving.to);
+    size_t beyond_line = ((uintptr_t)buffer->out + buffer->count * size) % CACHE_LINE;
+    size_t kept = all || !beyond_line ? 0 : beyond_line / size, count = buffer->count - kept;
     convert(&buffer->leaving, buffer->out, buffer->data, count);
-    buffer->out += count * type_size(buffer->leaving.to);
+    buffer->out += count * size;
     buffer->count = kept;
     if (kept)
         memmove(buffer->data, buffer->data + count * buffer->item_size, kept * buffer->item_size);
 }
-
-void buffer_write_lines(RowBuffer *buffer) {
-    size_t size = type_size(buffer->leaving.to);
-    size_t beyond_line = ((uintptr_t)buffer->out + buffer->count * size) % CACHE_LINE;
-    write_all_but(buffer, beyond_line ? beyond_line / size : 0);
-}
-
-void buffer_flush(RowBuffer *buffer) { write_all_but(buffer, 0); }

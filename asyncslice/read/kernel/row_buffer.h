@@ -1,7 +1,6 @@
 /* A few rows of an output between sampling and their destination. They stay in the first-level
  * cache, and leave it in whole cache lines, however wide a row is. */
-#ifndef ASYNCSLICE_ROW_BUFFER_H
-#define ASYNCSLICE_ROW_BUFFER_H
+#pragma once
 
 #include "values.h"
 
@@ -9,7 +8,8 @@
 enum { BUFFER_BYTES = 2048 };
 
 /* Values are converted either as they enter or as they leave, and the other converter only copies.
- * `padding` is one value as it stands in between. */
+ * `padding` is one value as it stands in between. Rows that follow each other at `out` come in
+ * order, each filled from left to right. */
 typedef struct {
     Converter entering, leaving;
     uint64_t padding;
@@ -17,11 +17,9 @@ typedef struct {
     uint8_t *data, *out;
 } RowBuffer;
 
-Status buffer_open(RowBuffer *buffer, const Converter *converter, size_t width);
-void buffer_close(RowBuffer *buffer);
+/* `memory` holds BUFFER_BYTES and a row of any type. */
+void buffer_init(RowBuffer *buffer, const Converter *converter, size_t width, uint8_t *memory);
 
-/* Rows that follow each other at `out` come in order, each filled from left to right. */
-INLINE void buffer_begin(RowBuffer *buffer, uint8_t *out) { buffer->out = out; }
 INLINE uint8_t *buffer_column(const RowBuffer *buffer, size_t column) {
     return buffer->data + (buffer->count + column) * buffer->item_size;
 }
@@ -30,15 +28,11 @@ INLINE void buffer_pad(const RowBuffer *buffer, size_t first, size_t end) {
         fill(buffer_column(buffer, first), buffer->padding, end - first, buffer->item_size);
 }
 
-/* Writes as many whole cache lines as there are. */
-void buffer_write_lines(RowBuffer *buffer);
+/* Writes all values, or only as many whole cache lines as there are. */
+void buffer_write(RowBuffer *buffer, bool all);
 
 INLINE void buffer_end_row(RowBuffer *buffer) {
     buffer->count += buffer->width;
     if (buffer->count * buffer->item_size >= BUFFER_BYTES)
-        buffer_write_lines(buffer);
+        buffer_write(buffer, false);
 }
-
-void buffer_flush(RowBuffer *buffer);
-
-#endif

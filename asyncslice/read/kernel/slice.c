@@ -141,22 +141,11 @@ void slice_begin_channel(Slice *slice, int64_t channel) {
 
 INLINE void gather(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,
                    size_t item_size) {
-    for (ptrdiff_t item = 0; item < count; item++)
-        memcpy(out + item * item_size, in + item * stride, item_size);
-}
-
-static void gather_row(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,
-                       size_t item_size) {
     if (stride == (ptrdiff_t)item_size)
         memcpy(out, in, count * item_size);
-    else if (item_size == 1)
-        gather(out, in, stride, count, 1);
-    else if (item_size == 2)
-        gather(out, in, stride, count, 2);
-    else if (item_size == 4)
-        gather(out, in, stride, count, 4);
     else
-        gather(out, in, stride, count, 8);
+        for (ptrdiff_t item = 0; item < count; item++)
+            memcpy(out + item * item_size, in + item * stride, item_size);
 }
 
 static void array_rows(const Slice *slice, Region region, RowView view) {
@@ -165,8 +154,23 @@ static void array_rows(const Slice *slice, Region region, RowView view) {
     const uint8_t *in = stack->data + slice->channel * strides[0] + slice->position * strides[1] +
                         region.row * strides[2] + region.column * strides[3];
     for (int64_t row = 0; row < region.rows; row++)
-        gather_row(view.data + row * view.stride, in + row * strides[2], strides[3], region.columns,
-                   type_size(stack->header.type));
+        FOR_SIZE(type_size(stack->header.type), gather, view.data + row * view.stride,
+                 in + row * strides[2], strides[3], region.columns);
+}
+
+/* The rows of a tile are so short that calling memcpy would take longer than copying them. */
+static VECTORISED(void, copy_rows, (RowView to, RowView from, int64_t rows, size_t row_size),
+                  (to, from, rows, row_size)) {
+    for (int64_t row = 0; row < rows; row++, to.data += to.stride, from.data += from.stride) {
+        if (row_size < sizeof(Bytes32)) {
+            memcpy(to.data, from.data, row_size);
+            continue;
+        }
+        size_t last = row_size - sizeof(Bytes32); /* It may overlap the one before. */
+        for (size_t at = 0; at < last; at += sizeof(Bytes32))
+            *(Bytes32 *)(to.data + at) = *(const Bytes32 *)(from.data + at);
+        *(Bytes32 *)(to.data + last) = *(const Bytes32 *)(from.data + last);
+    }
 }
 
 Status slice_rows(Slice *slice, Region region, RowView *view) {

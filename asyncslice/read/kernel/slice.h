@@ -1,7 +1,6 @@
 /* One slice of a stack, whatever holds it, as rows in the stored type. Its caller marks the tiles
  * that it wants, fetches them, and then takes regions from one row of tiles after another. */
-#ifndef ASYNCSLICE_SLICE_H
-#define ASYNCSLICE_SLICE_H
+#pragma once
 
 #include "chunk.h"
 
@@ -30,5 +29,3 @@ void slice_begin_channel(Slice *slice, int64_t channel);
  * All of a channel's regions must have the same columns and be given the same view, unchanged. */
 Status slice_rows(Slice *slice, Region region, RowView *view);
 void slice_close(Slice *slice);
-
-#endif

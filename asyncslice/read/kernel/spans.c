@@ -32,8 +32,10 @@ static void estimate_ranges(ColumnRange ranges[DIRECTIONS], const Output *output
                            bounds->low[direction], bounds->high[direction]);
 }
 
-INLINE void estimate_spans_loop(Span *restrict spans, const ColumnRange *restrict ranges, Span rows,
-                                int32_t width) {
+static VECTORISED(void, estimate_spans,
+                  (Span *restrict spans, const ColumnRange *restrict ranges, Span rows,
+                   int32_t width),
+                  (spans, ranges, rows, width)) {
     for (int32_t row = rows.first; row < rows.end; row++) {
         double enters = 0, leaves = width - 1;
         for (int direction = 0; direction < DIRECTIONS; direction++) {
@@ -47,8 +49,6 @@ INLINE void estimate_spans_loop(Span *restrict spans, const ColumnRange *restric
         spans[row].end = (int32_t)(misses ? -1 : leaves) + 1;
     }
 }
-VECTORISED(estimate_spans, (Span * spans, const ColumnRange *ranges, Span rows, int32_t width),
-           (spans, ranges, rows, width));
 
 /* A row on one axis. `start` and `range` count from the lower bound, below which a coordinate wraps
  * around, so that one comparison tests both bounds. */

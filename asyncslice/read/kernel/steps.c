@@ -23,36 +23,29 @@ StepFunction find_step(uint32_t kind) {
     return NULL;
 }
 
-INLINE void mark_zeros_loop(uint8_t *restrict zeros, const float *restrict voxels, size_t count) {
+static VECTORISED(void, mark_zeros,
+                  (uint8_t *restrict zeros, const float *restrict voxels, size_t count),
+                  (zeros, voxels, count)) {
     for (size_t at = 0; at < count; at++)
         zeros[at] = voxels[at] == 0;
 }
-VECTORISED(mark_zeros, (uint8_t *zeros, const float *voxels, size_t count), (zeros, voxels, count));
 
-INLINE void restore_zeros_loop(float *restrict voxels, const uint8_t *restrict zeros,
-                               size_t count) {
+static VECTORISED(void, restore_zeros,
+                  (float *restrict voxels, const uint8_t *restrict zeros, size_t count),
+                  (voxels, zeros, count)) {
     for (size_t at = 0; at < count; at++)
         voxels[at] = select_float(zeros[at], 0, voxels[at]);
 }
-VECTORISED(restore_zeros, (float *voxels, const uint8_t *zeros, size_t count),
-           (voxels, zeros, count));
 
-static Status run_steps(Image *image, const Step *steps, int32_t count) {
+Status apply_steps(Image *image, const Step *steps, int32_t count, bool keeps_zeros) {
+    size_t marked = keeps_zeros ? image->count : 0;
+    SCOPED uint8_t *zeros = scratch_alloc(marked);
+    if (!zeros)
+        return NO_MEMORY;
+    mark_zeros(zeros, image->voxels, marked);
     for (const Step *step = steps; step < steps + count; step++)
         if (step->kind != SKIP)
             TRY(find_step(step->kind)(image, step));
+    restore_zeros(image->voxels, zeros, marked);
     return OK;
-}
-
-Status apply_steps(Image *image, const Step *steps, int32_t count, bool keeps_zeros) {
-    if (!keeps_zeros)
-        return run_steps(image, steps, count);
-    uint8_t *zeros = scratch_alloc(image->count);
-    if (!zeros)
-        return NO_MEMORY;
-    mark_zeros(zeros, image->voxels, image->count);
-    Status status = run_steps(image, steps, count);
-    restore_zeros(image->voxels, zeros, image->count);
-    scratch_free(zeros);
-    return status;
 }

@@ -39,24 +39,24 @@ void foreground_init(Box *box, const Output *output, const Converter *converter)
     foreground->bounds = no_bounds();
 }
 
-typedef int16_t Words __attribute__((vector_size(16), aligned(1)));
-typedef uint64_t Halves __attribute__((vector_size(16)));
+typedef int16_t Shorts OF_SIZE(16);
+typedef uint64_t Halves OF_SIZE(16);
 typedef const uint8_t *Rows[ROWS_AT_ONCE];
 
 /* Bytes that are not 0 where some row's voxel is not background. */
 INLINE Halves marks_at(const Rows rows, size_t at, Background background, int16_t limit) {
-    Words marks = {0};
+    Shorts marks = {0};
     for (int row = 0; row < ROWS_AT_ONCE; row++) {
-        Words words = *(const Words *)(rows[row] + at);
-        marks |= background == LOW_BACKGROUND ? words > limit : words;
+        Shorts shorts = *(const Shorts *)(rows[row] + at);
+        marks |= background == LOW_BACKGROUND ? shorts > limit : shorts;
     }
     return (Halves)marks;
 }
 
 /* The first marked byte, or `size`. The last vector may overlap the one before. */
 INLINE size_t first_mark(const Rows rows, size_t size, Background background, int16_t limit) {
-    for (size_t done = 0; done < size; done += sizeof(Words)) {
-        size_t at = min64(done, size - sizeof(Words));
+    for (size_t done = 0; done < size; done += sizeof(Shorts)) {
+        size_t at = min64(done, size - sizeof(Shorts));
         Halves marks = marks_at(rows, at, background, limit);
         if (marks[0] | marks[1])
             return at + (marks[0] ? __builtin_ctzll(marks[0]) : 64 + __builtin_ctzll(marks[1])) / 8;
@@ -66,8 +66,8 @@ INLINE size_t first_mark(const Rows rows, size_t size, Background background, in
 
 /* The last marked byte, where there is one. */
 INLINE size_t last_mark(const Rows rows, size_t size, Background background, int16_t limit) {
-    for (size_t end = size;; end = max64(end - sizeof(Words), sizeof(Words))) {
-        Halves marks = marks_at(rows, end - sizeof(Words), background, limit);
+    for (size_t end = size;; end = max64(end - sizeof(Shorts), sizeof(Shorts))) {
+        Halves marks = marks_at(rows, end - sizeof(Shorts), background, limit);
         if (marks[0] | marks[1])
             return end - 1 -
                    (marks[1] ? __builtin_clzll(marks[1]) : 64 + __builtin_clzll(marks[0])) / 8;
@@ -110,7 +110,7 @@ void foreground_add(Box *box, int64_t position, Region region, RowView rows) {
     Background background = box->foreground.background;
     if (background == NO_BACKGROUND)
         return;
-    if (region.columns * type_size(box->type) < sizeof(Words)) /* Too narrow to search. */
+    if (region.columns * type_size(box->type) < sizeof(Shorts)) /* Too narrow to search. */
         enclose(
             &box->foreground.bounds, (int64_t[]){position, region.row, region.column},
             (int64_t[]){position + 1, region.row + region.rows, region.column + region.columns});

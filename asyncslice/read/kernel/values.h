@@ -1,6 +1,5 @@
 /* From stored values to delivered ones: map classes, or scale and normalise; then cast. */
-#ifndef ASYNCSLICE_VALUES_H
-#define ASYNCSLICE_VALUES_H
+#pragma once
 
 #include "common.h"
 
@@ -14,6 +13,7 @@ typedef struct {
     const ClassEntry *classes;
     Type from, to;
     bool unchanged, scales_in_float64, has_byte_table, bypass_cache;
+    float shift;         /* What is added to a value in float32. */
     float zero_stand_in; /* With KEEP_ZEROS, for a value that is not 0 but is normalised to it. */
     uint64_t padding;    /* The bits of one delivered value. */
     int byte_table_rows;
@@ -35,13 +35,13 @@ INLINE bool only_normalizes(const Converter *converter) {
            (converter->output->flags & (NORMALIZE | MAP_CLASSES | KEEP_ZEROS)) == NORMALIZE;
 }
 
-/* `in` need not be aligned. */
+/* `in` need not be aligned. Other processors see what bypassed the cache after `stream_fence`. */
 void convert(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count);
-/* The same, but the last value goes first. */
+void stream_fence(void);
+/* The same, whatever `bypass_cache` says. */
+void convert_in_cache(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count);
+/* As `convert`, but the last value goes first. */
 void convert_mirrored(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count);
 bool converts_to_padding(const Converter *converter, const void *value);
 /* Writes `count` items of `size` bytes, each the low end of `bits`. */
 void fill(void *out, uint64_t bits, size_t count, size_t size);
-void pad(const Converter *converter, uint8_t *out, size_t count);
-
-#endif

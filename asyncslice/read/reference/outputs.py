@@ -17,7 +17,6 @@ from asyncslice.read.plan import (
     ChunkError,
     DamageError,
     Plan,
-    StackHeader,
 )
 from asyncslice.read.reference.chunks import decode_slice
 from asyncslice.read.reference.footprint import touched_tiles
@@ -28,9 +27,8 @@ from asyncslice.read.reference.values import cast, convert
 
 def execute(plan: Plan, progress: memoryview | None = None) -> int:
     """Fill the plan's targets, and count the stored bytes that were read."""
-    headers = [stack.header for stack in plan.stacks]
-    marks = [np.zeros(header.grid, bool) for header in headers]
-    samplings = _mark(headers, plan, marks)
+    marks = [np.zeros(stack.header.grid, bool) for stack in plan.stacks]
+    samplings = mark_chunks(plan._replace(targets=marks))
     keys = [[(sampling.stack, position) for position in sampling.slices] for sampling in samplings]
     users = Counter(key for its_keys in keys for key in its_keys)
     decoded: dict[tuple[int, int], Array] = {}
@@ -59,24 +57,17 @@ def execute(plan: Plan, progress: memoryview | None = None) -> int:
     return bytes_read
 
 
-def mark_chunks(headers: list[bytes], plan: Plan, marks: list[Array]) -> None:
-    """Set the `marks` of the chunks that `execute` would read, in a flat array for each stack."""
-    parsed = [StackHeader.parse(header) for header in headers]
-    _mark(
-        parsed,
-        plan,
-        [flat.reshape(header.grid) for flat, header in zip(marks, parsed, strict=True)],
-    )
+def mark_chunks(plan: Plan) -> list[Sampling]:
+    """Mark the chunks that `execute` would read, and return the outputs' geometry.
 
-
-def _mark(headers: list[StackHeader], plan: Plan, marks: list[Array]) -> list[Sampling]:
-    """Mark every output's tiles, and return the outputs' geometry."""
+    Each stack's marks are the target of its number, in the shape of its grid.
+    """
     samplings = []
     for output in plan.outputs:
-        header = headers[output["stack"]]
+        header = plan.stacks[output["stack"]].header
         sampling = Sampling(output, header.shape[1:], plan.points)
         if sampling.slices:
-            marked = marks[sampling.stack][sampling.slices.start : sampling.slices.stop]
+            marked = plan.targets[sampling.stack][sampling.slices.start : sampling.slices.stop]
             marked |= touched_tiles(output, sampling, header)
         samplings.append(sampling)
     return samplings
