@@ -36,7 +36,7 @@ Version = Annotated[
         "--version",
         callback=_print_version,
         is_eager=True,
-        help="Print the version, and the kernel in use: avx2, portable or reference.",
+        help="Print the version, and the kernel in use: avx2, neon, portable or reference.",
     ),
 ]
 
