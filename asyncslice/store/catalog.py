@@ -7,7 +7,6 @@ checksum of the rest. Patients are parsed only when asked for, so opening is qui
 import json
 import math
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -130,17 +129,13 @@ class Catalog:
     def __iter__(self) -> Iterator[PatientRecord]:
         return map(self.record, range(len(self)))
 
-    def record(self, patient: int, *, labels: bool = True) -> PatientRecord:
+    def record(self, patient: int) -> PatientRecord:
         """Parse one patient."""
         line = self._text[self._ends[patient] + 1 : self._ends[patient + 1]].tobytes()
         with self._parsing(self.patients[patient]):
             record = decode_record(json.loads(line))
             self._check_record(patient, record)
         return record
-
-    def number(self, record: PatientRecord) -> int:
-        """A patient's place among the `patients`."""
-        return bisect_left(self.patients, record.id)
 
     def class_counts(self, record: PatientRecord, field: str, plane: str) -> ClassCounts:
         """The classes in each slice, in stored order. The ignore value is no class."""
@@ -156,11 +151,6 @@ class Catalog:
             return counts
         _, height, width = grid.stack_shape(plane)
         return counts.ignoring(settings.ignore_values[field], channels * height * width)
-
-    def source_class_counts(self, patient: int, field: str, plane: str) -> ClassCounts:
-        """The same in the source file's order."""
-        counts = self.class_counts(record := self.record(patient), field, plane)
-        return counts.flipped() if record.geometry.is_flipped(plane) else counts
 
     def label_values(self, field: str) -> frozenset[int]:
         """The values other than 0 that a label field holds in any patient."""

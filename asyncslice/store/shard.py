@@ -114,11 +114,11 @@ class ShardReader:
             data = self._storage.read_range(self._shard.key, extent.span, extent.is_sound)
         return extent.split(data)
 
-    def read(self, position: int, out: Array | None = None) -> Array:
+    def read(self, position: int) -> Array:
         """The unscaled (channels, height, width) slice at a stored position."""
         numbers = np.arange(self._per_slice) + position * self._per_slice
         chunks = self.chunks(self.fetch(numbers) if self.must_fetch else None)
-        pixels = np.empty((self.shape[0], *self.shape[2:]), self._dtype) if out is None else out
+        pixels = np.empty((self.shape[0], *self.shape[2:]), self._dtype)
         with self._explained():
             read_slice(chunks, position, pixels)
         return pixels
