@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncslice.grid import Array
-from asyncslice.writer.devices import Device, Values, dtype_name
+from asyncslice.writer.devices import Device, Values, dtype_name, is_float
 
 Region = tuple[slice, slice]
 
@@ -33,8 +33,8 @@ class Plane(NamedTuple):
     covered: Values | None
 
 
-class NearestSlab:
-    """Each voxel takes the value of the window whose centre is nearest, as labels must.
+class Slab:
+    """Floats become the weighted mean of all windows. Labels come from the window that weighs most.
 
     Args:
         values, weights: Examples of what `add` will be given.
@@ -46,58 +46,36 @@ class NearestSlab:
         self._values = device.zeros(shape, dtype_name(values))
         self._weights = device.zeros((shape[0], 1, *shape[2:]), dtype_name(weights))
 
-    @staticmethod
-    def window_weights(size: Sequence[int]) -> Array:
-        """Return how much each voxel of a (depth, height, width) window counts."""
-        # Ranks keep the order of float64, which some devices lack.
-        order = _gaussian(size, _TIE_BREAKS).argsort(axis=None)
-        return (order.argsort() + 1).astype(np.int32).reshape(size)
-
     def add(self, device: Device, region: Region, values: Values, weights: Values) -> None:
         """Take in a window's values, at a region of each plane."""
         dtype = np.promote_types(dtype_name(self._values), dtype_name(values)).name
         self._values, self._weights = device.put(self._values, dtype), device.put(self._weights)
         held, held_weights = self._values[..., *region], self._weights[..., *region]
-        self._combine(device, held, held_weights, values, weights)
+        if is_float(values):
+            device.add_product(held, values, weights)
+            held_weights += weights
+        else:
+            held[...] = device.xp.where(weights > held_weights, values, held)
+            device.xp.maximum(held_weights, weights, out=held_weights)
 
     def finish(self, device: Device) -> list[Plane]:
         """Return the planes. The slab takes no windows afterwards."""
         values, weights = device.put(self._values), device.put(self._weights)
         is_covered = bool(device.xp.amin(weights) > 0)
         covered = [None] * len(values) if is_covered else weights[:, 0] > 0
-        self._normalize(values, weights)
+        if is_float(values):
+            values /= weights.clip(min=_LEAST_WEIGHT / 2)  # Uncovered voxels stay 0.
         return list(map(Plane, values, covered))
 
-    def _combine(
-        self, device: Device, held: Values, held_weights: Values, values: Values, weights: Values
-    ) -> None:
-        held[...] = device.xp.where(weights > held_weights, values, held)
-        device.xp.maximum(held_weights, weights, out=held_weights)
 
-    def _normalize(self, values: Values, weights: Values) -> None:
-        pass
-
-
-class MeanSlab(NearestSlab):
-    """Each voxel takes the mean of all windows, with Gaussian weights."""
-
-    @staticmethod
-    def window_weights(size: Sequence[int]) -> Array:
-        return np.maximum(_gaussian(size, (0, 0, 0)), _LEAST_WEIGHT).astype(np.float32)
-
-    def _combine(
-        self, device: Device, held: Values, held_weights: Values, values: Values, weights: Values
-    ) -> None:
-        device.add_product(held, values, weights)
-        held_weights += weights
-
-    def _normalize(self, values: Values, weights: Values) -> None:
-        values /= weights.clip(min=_LEAST_WEIGHT / 2)  # Uncovered voxels stay 0.
-
-
-def window_weights(device: Device, slab: type[NearestSlab], size: tuple[int, ...]) -> Values:
-    """Return the weights with which a kind of slab takes a (depth, height, width) window."""
-    return device.put(slab.window_weights(size)[:, None])
+def window_weights(device: Device, size: tuple[int, ...], for_floats: bool) -> Values:
+    """Return how much each voxel of a (depth, height, width) window counts: most at the centre."""
+    if for_floats:
+        weights: Array = np.maximum(_gaussian(size, (0, 0, 0)), _LEAST_WEIGHT).astype(np.float32)
+    else:  # Ranks keep the order of float64, which some devices lack.
+        order = _gaussian(size, _TIE_BREAKS).argsort(axis=None)
+        weights = (order.argsort() + 1).astype(np.int32).reshape(size)
+    return device.put(weights[:, None])
 
 
 def _gaussian(size: Sequence[int], offsets: Sequence[float]) -> Array:

@@ -1,5 +1,6 @@
 """Whether some predictions fit in memory, asked before any of it is taken."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from asyncslice.checks import listing
@@ -25,18 +26,17 @@ def make_room(
     """
     files = sum(volume.file_bytes_needed() for volume in volumes.values())
     on_host, too_large = 0, []
-    on_devices: dict[Device, int] = {}
+    on_devices: Counter[Device] = Counter()
     for patient, volume in volumes.items():
         needed = volume.blending_bytes_needed(keys[patient])
-        on_device = on_devices.get(volume.device, 0) + needed
         free = volume.device.free_bytes() if needed else None
-        if free is not None and on_device <= _DEVICE_SHARE * free:
-            on_devices[volume.device] = on_device
-        elif free is not None:
+        if free is None:
+            on_host += needed
+        elif on_devices[volume.device] + needed <= _DEVICE_SHARE * free:
+            on_devices[volume.device] += needed
+        else:
             on_host += needed + volume.blending_bytes_held()
             too_large.append(volume)
-        else:
-            on_host += needed
     if files + on_host and files + on_host > _HOST_SHARE * (available := available_memory()):
         raise UsageError(
             f"The predictions for {listing(volumes)} need {_size(files + on_host)} more memory, "

@@ -6,6 +6,7 @@ import math
 import os
 import uuid
 import zlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,16 @@ class FileVolume:
     def __init__(
         self, geometry: Geometry, plane: str, channels: int, is_label: bool, fill: float
     ) -> None:
-        self._geometry, self._plane = geometry, plane
+        self._geometry, self._plane, self._fill = geometry, plane, fill
         self._range = (int(fill), int(fill)) if is_label else None
-        dtype = np.float32 if self._range is None else _label_dtype(*self._range)
         x, y, z = (geometry.shape[axis] for axis, _ in geometry.orientation)
-        self._voxels: Array = np.full((channels, z, y, x), fill, dtype)
+        self.shape = channels, z, y, x
+
+    @cached_property
+    def _voxels(self) -> Array:
+        """Made on first use, when the writer has seen that there is room for them."""
+        dtype = np.float32 if self._range is None else _label_dtype(*self._range)
+        return np.full(self.shape, self._fill, dtype)
 
     def put(self, corner: tuple[int, int, int], values: Array, covered: Array | None) -> None:
         """Set (C, H, W) values from a (position, row, column) on: all, or the `covered` ones."""

@@ -5,13 +5,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
-from asyncslice.grid import Geometry
 from asyncslice.tensors import as_numpy
-from asyncslice.writer.blending import MeanSlab, NearestSlab, Plane
+from asyncslice.writer.blending import Plane, Slab
 from asyncslice.writer.devices import Device, Values, device_of, dtype_name, is_float
 from asyncslice.writer.files import FileVolume
 from asyncslice.writer.labels import Labelling
@@ -23,22 +21,6 @@ _SPARE_PLANES = 2
 _WEIGHT_BYTES = 4
 
 
-class Target(NamedTuple):
-    """What a patient's predictions are turned into.
-
-    Attributes:
-        plane: The plane that the dataset's slices lie in.
-        nearest_axis: An axis along which the dataset did not interpolate.
-        weights: `window_weights`, with a cache that all patients share.
-    """
-
-    geometry: Geometry
-    plane: str
-    nearest_axis: int | None
-    labelling: Labelling
-    weights: Callable[[Device, type[NearestSlab], tuple[int, ...]], Values]
-
-
 class PartialVolume:
     """Gathers windows in slabs of the resampled grid, and turns those into stored slices.
 
@@ -46,6 +28,9 @@ class PartialVolume:
     slices are made. So windows that come in order keep only one layer of them in memory.
 
     Args:
+        file: Takes the slices that are finished.
+        nearest_axis: An axis along which the dataset did not interpolate.
+        weights: `window_weights`, with a cache that all patients share.
         example: One window's predictions. No large array is made before the first `place`.
 
     Attributes:
@@ -53,21 +38,30 @@ class PartialVolume:
         missing: The keys of the windows that are still to come.
     """
 
-    def __init__(self, cover: Cover, target: Target, example: Values) -> None:
-        self.cover, self.missing, self.device = cover, set(cover.starts), device_of(example)
-        self._target, self._labelling = target, target.labelling
-        self._channels, self._is_label = len(example), target.labelling.gives_labels(example)
-        self._interpolates = target.labelling.takes_scores or is_float(example)
-        self._value_bytes = np.dtype(target.labelling.working_dtype(example)).itemsize
+    def __init__(
+        self,
+        cover: Cover,
+        file: FileVolume,
+        labelling: Labelling,
+        nearest_axis: int | None,
+        weights: Callable[[Device, tuple[int, ...], bool], Values],
+        example: Values,
+    ) -> None:
+        self.cover, self.file = cover, file
+        self.missing, self.device = set(cover.starts), device_of(example)
+        self._labelling, self._nearest_axis, self._weights = labelling, nearest_axis, weights
+        self._channels, self._is_label = len(example), labelling.gives_labels(example)
+        self._value_bytes = np.dtype(labelling.working_dtype(example)).itemsize
         self._shape: list[int] = cover.layout.resampled.tolist()
-        self._file: FileVolume | None = None
-        self._regrid: Regrid | None = None
-        self._depths = Depths(cover.layout, target.nearest_axis)
+        voxel_bytes = self._channels * self._value_bytes + _WEIGHT_BYTES
+        self._plane_bytes = math.prod(self._shape[1:]) * voxel_bytes
+        self._regrid: Regrid | None = None  # It is made with the first slice.
+        self._depths = Depths(cover.layout, nearest_axis)
 
         firsts = Counter(start[0] for start in cover.starts.values())
         edges = {edge for first in firsts for edge in (first, first + cover.size[0])}
         self._edges: list[int] = np.unique(np.clip(list(edges), 0, self._shape[0])).tolist()
-        self._slabs: dict[range, NearestSlab] = {}
+        self._slabs: dict[range, Slab] = {}
         self._lacking: Counter[range] = Counter()  # By slab, how many windows are still to come.
         for first, count in firsts.items():
             self._lacking.update(dict.fromkeys(self._slabs_cut(first), count))
@@ -78,20 +72,10 @@ class PartialVolume:
             for plane in planes:
                 self._waiting[plane].add(position)
 
-    @property
-    def file(self) -> FileVolume:
-        """The slices that are finished, amid the fill."""
-        if self._file is None:
-            geometry, plane, *_ = self._target
-            fill = self._labelling.fill
-            self._file = FileVolume(geometry, plane, self._file_channels, self._is_label, fill)
-        return self._file
-
     def file_bytes_needed(self) -> int:
         """Return the memory that `file` is still to take on the host."""
-        values = self._file_channels * math.prod(self._target.geometry.shape)
         each = 1 if self._labelling.takes_scores else self._value_bytes
-        return 0 if self._file else values * each
+        return 0 if self._regrid else math.prod(self.file.shape) * each
 
     def blending_bytes_needed(self, keys: Iterable[Key]) -> int:
         """Return the further memory that some windows take on the device."""
@@ -100,7 +84,7 @@ class PartialVolume:
             slab for first in {start[0] for start in starts} for slab in self._slabs_cut(first)
         }
         planes = sum(map(len, slabs - self._slabs.keys())) if self.cover.overlaps else 0
-        planes += 0 if self._file else _SPARE_PLANES
+        planes += 0 if self._regrid else _SPARE_PLANES
         return planes * self._plane_bytes
 
     def blending_bytes_held(self) -> int:
@@ -132,14 +116,6 @@ class PartialVolume:
             for plane in list(self._planes):
                 self._make_slices(plane)
 
-    @property
-    def _file_channels(self) -> int:
-        return 1 if self._labelling.takes_scores else self._channels
-
-    @property
-    def _plane_bytes(self) -> int:
-        return math.prod(self._shape[1:]) * (self._channels * self._value_bytes + _WEIGHT_BYTES)
-
     def _slabs_cut(self, first: int) -> list[range]:
         """Return the slabs of a window that begins at a plane."""
         ends = max(first, 0), min(first + self.cover.size[0], self._shape[0])
@@ -157,14 +133,14 @@ class PartialVolume:
         return (rows, columns), (_shifted(rows, -start[1]), _shifted(columns, -start[2]))
 
     def _blend(self, slab: range, start: list[int], predictions: Values) -> None:
-        device, kind = self.device, MeanSlab if self._interpolates else NearestSlab
+        device = self.device
         region, inside = self._overlap(start)
         depths = _shifted(slab, -start[0])
         values = self._labelling.prepared(device, predictions[:, depths, *inside]).swapaxes(0, 1)
-        weights = self._target.weights(device, kind, self.cover.size)[depths, :, *inside]
+        weights = self._weights(device, self.cover.size, is_float(values))[depths, :, *inside]
         if slab not in self._slabs:
             shape = (len(slab), self._channels, *self._shape[1:])
-            self._slabs[slab] = kind(device, shape, values, weights)
+            self._slabs[slab] = Slab(device, shape, values, weights)
         self._slabs[slab].add(device, region, values, weights)
 
     def _plane(self, plane: int, start: list[int], predictions: Values) -> Plane:
@@ -207,16 +183,16 @@ class PartialVolume:
             return
         device, layout = self.device, self.cover.layout
         if self._regrid is None or self._regrid.device != device:
-            self._regrid = Regrid(device, layout, self._target.nearest_axis, self._channels)
+            self._regrid = Regrid(device, layout, self._nearest_axis, self._channels)
         regrid, covered = self._regrid, None
         if self._labelling.takes_scores:
             # Voxels that no window reached hold 0, which changes no choice beside them.
             parts = self._parts(position, lambda plane: plane.values)
             values = regrid.choices(parts, self._labelling.choose)[None]
-        elif self._interpolates:
-            values = self._interpolated(regrid, position)
-        else:
+        elif self._is_label:
             values = regrid.nearest(device.put(nearest.values))
+        else:
+            values = self._interpolated(regrid, position)
         if nearest.covered is not None:
             covered = as_numpy(regrid.nearest(device.put(nearest.covered)))
         values = as_numpy(values)

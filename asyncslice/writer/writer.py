@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +16,11 @@ from asyncslice.errors import AsyncSliceWarning, Lines, UsageError
 from asyncslice.writer.blending import window_weights
 from asyncslice.writer.budget import make_room
 from asyncslice.writer.devices import is_float
+from asyncslice.writer.files import FileVolume
 from asyncslice.writer.folder import Folder
 from asyncslice.writer.labels import Labelling
 from asyncslice.writer.rows import Row, split_rows, volume_row
-from asyncslice.writer.volume import PartialVolume, Target
+from asyncslice.writer.volume import PartialVolume
 from asyncslice.writer.windows import Cover, DatasetWindows, Key
 
 _PATIENTS_SHOWN = 5
@@ -75,7 +76,7 @@ class VolumeWriter:
         self._folder = Folder(folder, dataset.source, self._numbers, overwrite)
         self.folder = self._folder.root
         self._may_crop, self._is_cover_checked = fill is not None, False
-        self._weights: Any = lru_cache(None)(window_weights)
+        self._weights = cache(window_weights)
         self._unfinished: dict[str, PartialVolume] = {}
         self._written: dict[str, Path] = {}
         self._kind: str | None = None
@@ -225,11 +226,13 @@ class VolumeWriter:
         return self._save_complete()
 
     def _new_volume(self, row: Row, cover: Cover) -> PartialVolume:
-        source = self.dataset.source
+        source, labelling = self.dataset.source, self._labelling
         geometry = source.geometry(self._numbers[row.patient])
+        channels = 1 if labelling.takes_scores else len(row.values)
+        is_label = labelling.gives_labels(row.values)
+        file = FileVolume(geometry, str(source.plane), channels, is_label, labelling.fill)
         thick_axis = cover.layout.thick_axis() if self.dataset.options.thick_slices else None
-        target = Target(geometry, str(source.plane), thick_axis, self._labelling, self._weights)
-        return PartialVolume(cover, target, row.values)
+        return PartialVolume(cover, file, labelling, thick_axis, self._weights, row.values)
 
     def _save_complete(self) -> list[Path]:
         """Save every complete patient that can be, and then raise the first failure."""
