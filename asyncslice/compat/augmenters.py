@@ -12,7 +12,7 @@ _GENERATORS = ("R", "random_generator", "py_random")
 
 
 def find_seeders(objects: list[Any]) -> tuple[list[Callable[[int], Any]], set[int]]:
-    """How to seed their transforms among `objects`, and the ids of the generators this covers."""
+    """Return functions that seed their transforms in `objects`, and their generators' ids."""
     found = [(item, seed) for item in objects if (seed := _seeder(item))]
     # A composition seeds those inside it, so seeding these as well would only cost time.
     inner = {id(item) for outer, _ in found for item in _composed(outer)}

@@ -12,7 +12,10 @@ from typing import Any
 
 from loky.backend.fork_exec import fork_exec
 
-_PROGRAM = "import os; from multiprocessing.spawn import _main; _main({0}, os.dup({0}))"
+# Collecting garbage would add a twentieth to the imports. The worker turns it on after them.
+_PROGRAM = (
+    "import gc, os; gc.disable(); from multiprocessing.spawn import _main; _main({0}, os.dup({0}))"
+)
 
 
 class _Popen(popen_spawn_posix.Popen):
@@ -48,5 +51,5 @@ class LeanContext:
         _Popen = staticmethod(_Popen)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            """The child gets a plain process, and so need not import this module and loky."""
+            """Give the child a plain process, so that it need not import this module and loky."""
             return context.Process, (), vars(self)

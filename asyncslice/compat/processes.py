@@ -6,7 +6,7 @@ from typing import Any
 
 
 def start_deaf_to_interrupts(child: Any) -> None:
-    """Ctrl-C reaches the whole process group; a child still starting would print a traceback."""
+    """Start a process with Ctrl-C blocked, which would print a traceback while it is starting."""
     if hasattr(signal, "pthread_sigmask"):
         from multiprocessing import resource_tracker
 
@@ -22,7 +22,7 @@ def start_deaf_to_interrupts(child: Any) -> None:
 
 
 def disown_children(name: str) -> None:
-    """At its exit, the child of a bare os.fork would terminate its parent's daemon processes."""
+    """Forget daemon processes, which the child of a bare os.fork would terminate at its exit."""
     children: set[multiprocessing.process.BaseProcess]
     children = getattr(multiprocessing.process, "_children", set())
     children -= {child for child in children if child.name.startswith(name)}

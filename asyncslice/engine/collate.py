@@ -16,11 +16,10 @@ from asyncslice.dataset.patient import ArraySpec
 from asyncslice.dataset.planner import nested
 from asyncslice.engine.pickling import dump_values
 from asyncslice.engine.segments import aligned
-from asyncslice.engine.tensors import from_array, from_arrays, to_array
 from asyncslice.engine.tree import Path, map_leaves
 from asyncslice.errors import UsageError
 from asyncslice.grid import Array
-from asyncslice.tensors import is_tensor
+from asyncslice.tensors import from_array, from_arrays, is_tensor, to_array
 
 
 class Column(NamedTuple):

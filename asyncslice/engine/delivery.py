@@ -10,7 +10,7 @@ from asyncslice.engine.buffers import BufferPool
 from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import describe
-from asyncslice.engine.packing import Packed
+from asyncslice.engine.pickling import Packed
 from asyncslice.engine.work import Batch
 from asyncslice.grid import Array
 

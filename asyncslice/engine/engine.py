@@ -29,9 +29,8 @@ class Engine:
 
     def __init__(self, config: LoaderConfig, pin: Pin, counts: Counter[str]) -> None:
         self.config = config
-        self._scheduler = Scheduler(config, pin, counts)
-        self.workers = self._scheduler.workers
-        self.notices = self._scheduler.notices
+        self.scheduler = Scheduler(config, pin, counts)
+        self.workers = self.scheduler.workers
         self._generation = forks.generation
         self._schedule: Schedule | None = None
         self._error: Failure | None = None
@@ -65,24 +64,19 @@ class Engine:
         """Whether it can serve another pass."""
         return not (self._error or self.inherited or self.workers.failed)
 
-    @property
-    def samples_per_task(self) -> float:
-        """How many samples a task may have, going by the cost of the last one."""
-        return self._scheduler.samples_per_task
-
     def post(self, schedule: Schedule) -> None:
         """Have the scheduler see what has been added to `schedule`."""
         new, self._schedule = schedule is not self._schedule, schedule
         if self._error:
             schedule.mailbox.close(self._error)
-        elif new or self._scheduler.needs_waking():
-            self._call(self._scheduler.post, schedule)
+        elif new or self.scheduler.needs_waking():
+            self._call(self.scheduler.post, schedule)
 
     def abandon(self, schedule: Schedule, reason: BaseException) -> None:
         """End a pass. Whoever waits for it gets `reason`."""
         if not self.inherited:
             schedule.mailbox.close(Failure(reason))
-            self._call(self._scheduler.abandon, schedule)
+            self._call(self.scheduler.abandon, schedule)
 
     def stop(self, reason: BaseException | None = None) -> None:
         """Begin to shut down. Whoever waits for a batch gets `reason`."""
@@ -117,8 +111,8 @@ class Engine:
         finally:
             self.stop()
             self.workers.join()
-            self._scheduler.pool.close()
-            self._scheduler.shared_volumes.close()
+            self.scheduler.pool.close()
+            self.scheduler.shared_volumes.close()
             self._at_exit.cancel()
 
     async def _until_stopped(self) -> None:
@@ -126,7 +120,7 @@ class Engine:
         self.workers.stop()
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Whatever goes wrong on the loop must reach the caller, who would otherwise wait."""
+        """Pass whatever goes wrong on the loop to the caller, who would otherwise wait."""
         error = context.get("exception")
         if not isinstance(error, AsyncSliceError):
             cause = error

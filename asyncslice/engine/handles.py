@@ -13,22 +13,16 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
+import psutil
 
 from asyncslice.compat.processes import start_deaf_to_interrupts
 from asyncslice.engine import seeding
 from asyncslice.engine.config import LoaderConfig
-from asyncslice.engine.messages import (
-    FIRST_READER,
-    IDLE,
-    Answer,
-    Cancel,
-    Command,
-    Frames,
-    frame,
-)
-from asyncslice.engine.packing import Packed
+from asyncslice.engine.messages import FIRST_READER, IDLE, Answer, Command, Frames, frame
+from asyncslice.engine.pickling import Packed
 from asyncslice.engine.segments import OwnedSegment, SegmentName
 from asyncslice.engine.worker import process
+from asyncslice.engine.worker.channel import Channel
 from asyncslice.engine.worker.serve import serve
 
 _EXIT_SECONDS = 2
@@ -53,7 +47,7 @@ class WorkerHandle(ABC):
         self._loop = asyncio.get_running_loop()
 
     def is_suspended(self) -> bool:
-        """Whether the system has stopped the worker."""
+        """Return whether the system has stopped the worker."""
         return False
 
     @abstractmethod
@@ -113,8 +107,6 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
         self._watching = self._loop.call_later(_WATCH_SECONDS, self._watch)
 
     def is_suspended(self) -> bool:
-        import psutil  # Only a time-out needs it.
-
         with suppress(psutil.Error):
             status = psutil.Process(self._process.pid).status()
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -165,7 +157,7 @@ class ProcessHandle(WorkerHandle, asyncio.BufferedProtocol):
         self._on_death(self.number, _cause(self._process.exitcode))
 
     def _watch(self) -> None:
-        """The socket closes with the worker, unless a process that it started has a copy."""
+        """Notice a death that the socket hides, because a child of the worker has a copy of it."""
         if self._process.exitcode is None:
             self._watching = self._loop.call_later(_WATCH_SECONDS, self._watch)
         else:
@@ -192,56 +184,35 @@ class ThreadHandle(WorkerHandle):
 
     def __init__(self, config: LoaderConfig, on_answer: Callable[[int, Answer], None]) -> None:
         super().__init__(0, config, on_answer)
-        self._channel = _QueueChannel(self._loop, on_answer)
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._thread = threading.Thread(
             target=serve,
-            args=(lambda: config, 0, self._channel, self.status.data),
+            args=(lambda: config, 0, Channel(self._receive, self._answer, self.status.data)),
             name=process.WORKER_NAME,
             daemon=True,
         )
         self._thread.start()
 
     def send(self, command: Command) -> None:
-        self._channel.put(command)
+        self._commands.put(command)
 
     def stop(self) -> None:
-        self._channel.put(None)
+        self._commands.put(None)
 
     def join(self) -> None:
         self._thread.join(_EXIT_SECONDS)
         if self._thread.is_alive():
             seeding.forget_borrower()
 
-
-class _QueueChannel:
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, on_answer: Callable[[int, Answer], None]
-    ) -> None:
-        self._commands: SimpleQueue[Command | None] = SimpleQueue()
-        self._cancels_put = self._cancels_received = 0
-        self._loop = loop
-        self._on_answer = on_answer
-
-    def put(self, command: Command | None) -> None:
-        """Queue a command. None ends the worker."""
-        if isinstance(command, Cancel | None):
-            self._cancels_put += 1
-        self._commands.put(command)
-
-    def receive(self, block: bool) -> list[Command]:
+    def _receive(self, block: bool) -> list[Command]:
         commands: list[Command] = []
         with suppress(Empty):
             while (command := self._commands.get(block and not commands)) is not None:
-                if isinstance(command, Cancel):
-                    self._cancels_received += 1
                 commands.append(command)
             self._commands.put(None)  # A transform may swallow the error.
             raise EOFError
         return commands
 
-    def is_cancelled(self) -> bool:
-        return self._cancels_put > self._cancels_received
-
-    def send(self, answer: Answer) -> None:
+    def _answer(self, answer: Answer) -> None:
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(self._on_answer, 0, answer)

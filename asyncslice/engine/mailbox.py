@@ -39,7 +39,7 @@ class Mailbox:
             self._wake()
 
     def peek(self) -> tuple[int, Any] | None:
-        """The number and outcome that are due, if they have arrived."""
+        """Return the number and outcome that are due, if they have arrived."""
         with self._lock:
             number = self._next if self._in_order else min(self._outcomes, default=-1)
             due = number in self._outcomes and number < self.end

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.engine.collate import Stacked
 from asyncslice.engine.failure import Failure
-from asyncslice.engine.packing import Packed
+from asyncslice.engine.pickling import Packed
 from asyncslice.engine.segments import SegmentName
 
 # A worker's status is one int64 per thread: the sample it is working on, or IDLE. The scheduler

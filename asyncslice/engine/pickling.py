@@ -10,14 +10,18 @@ import pickle
 import weakref
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from asyncslice.compat.pickles import reduce_code
 from asyncslice.engine.seeding import global_generators
-from asyncslice.engine.tensors import from_array, is_plain_tensor, to_array
+from asyncslice.engine.segments import Segment, aligned
+from asyncslice.grid import Array
+from asyncslice.tensors import from_array, is_plain_tensor, to_array
+
+OnBuffer = Callable[[pickle.PickleBuffer], Any] | None
 
 # By their id in the caller's process.
 _classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
@@ -46,8 +50,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _ConfigPickler(_Pickler):
-    sent: dict[int, type]
-    generators: dict[int, str]
+    def __init__(self, stream: io.BytesIO, on_buffer: OnBuffer) -> None:
+        super().__init__(stream, protocol=5, buffer_callback=on_buffer)
+        self.sent: dict[int, type] = {}
+        self.generators = {id(found): module for module, found in global_generators().items()}
 
     def reducer_override(self, value: Any) -> Any:
         # After `from numpy.random import rand`, a worker would draw from a copy that nobody seeds.
@@ -69,17 +75,10 @@ def _known_class(key: int) -> type:
     return _classes[key]
 
 
-OnBuffer = Callable[[pickle.PickleBuffer], Any] | None
-
-
 def dump_config(config: Any, on_buffer: OnBuffer = None) -> bytes:
     """Pickle a config for `load_config`. Lambdas and a notebook's functions travel by value."""
     stream = io.BytesIO()
-    pickler = _ConfigPickler(stream, protocol=5, buffer_callback=on_buffer)
-    pickler.sent = {}
-    pickler.generators = {
-        id(generator): module for module, generator in global_generators().items()
-    }
+    pickler = _ConfigPickler(stream, on_buffer)
     pickler.dump(config)
     pickler.dump(dict(pickler.sent))
     return stream.getvalue()
@@ -109,3 +108,30 @@ def dump_values(value: Any) -> bytes:
         return pickle.dumps(value, protocol=5)
     except (pickle.PicklingError, AttributeError, TypeError):
         return dump_result(value)
+
+
+class Packed(NamedTuple):
+    """A pickle, and the (offset, length) of each of its buffers in `size` bytes of a segment."""
+
+    size: int
+    pickled: bytes
+    spans: list[tuple[int, int]]
+
+    def buffers(self, memory: Array) -> list[Array]:
+        """Return what unpickling needs. The object's arrays will be views of `memory`."""
+        return [memory[offset : offset + length] for offset, length in self.spans]
+
+
+def pack(value: Any, dump: Callable[[Any, OnBuffer], bytes], segment: Segment) -> Packed:
+    """Pickle `value` with `dump`, and write its buffers into `segment`."""
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = dump(value, buffers.append)
+    contents = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    spans, size = [], 0
+    for content in contents:
+        spans.append((size, content.size))
+        size = aligned(size + content.size)
+    memory = segment.view(size, grow=True)
+    for (offset, length), content in zip(spans, contents, strict=True):
+        memory[offset : offset + length] = content
+    return Packed(size, pickled, spans)

@@ -26,7 +26,7 @@ from asyncslice.engine.messages import (
 )
 from asyncslice.engine.shared_volumes import SharedVolumes
 from asyncslice.engine.volume_cache import VolumeCache
-from asyncslice.engine.work import Batch, Piece, Schedule, rows_by_patient
+from asyncslice.engine.work import Batch, Piece, Schedule
 from asyncslice.engine.workers import WorkerPool
 from asyncslice.grid import Array
 
@@ -46,7 +46,9 @@ _RELOADS = (
 class Scheduler:
     """Cuts batches into tasks for the workers, and delivers them when all are answered.
 
-    Other threads may read `counts` and `samples_per_task`, and take from `notices`.
+    Attributes:
+        notices: Warnings for the caller's thread to take.
+        samples_per_task: How many a task may have, going by the last one's cost. Any may read it.
     """
 
     def __init__(self, config: LoaderConfig, pin: Pin, counts: Counter[str]) -> None:
@@ -54,7 +56,7 @@ class Scheduler:
         self.pool = BufferPool(config.ahead)
         self.shared_volumes = SharedVolumes(config, counts)
         self.notices: deque[str] = deque()
-        self.counts = counts
+        self._counts = counts
         self.samples_per_task = 0.0
         self._config = config
         self._dataset = config.dataset
@@ -66,8 +68,12 @@ class Scheduler:
         self._warned_of_reloads = False
         self._task_ids = itertools.count()
 
+    @property
+    def _volumes(self) -> VolumeCache | None:
+        return self._schedule.volumes if self._schedule else None
+
     def needs_waking(self) -> bool:
-        """Whether new requests must be posted, or can wait for the next answer. Any thread may ask.
+        """Return, on any thread, whether new requests must be posted before the next answer.
 
         They can wait while each worker has a task behind the one in hand, unless tasks overlap.
         """
@@ -110,9 +116,11 @@ class Scheduler:
             schedule.started += 1
 
     def _lease(self, batch: Batch, volumes: VolumeCache) -> None:
-        samples = batch.request.samples
-        for patient, rows in rows_by_patient(self._patients(batch).tolist()).items():
-            lease = volumes.lease(batch.number, patient, samples[rows[0]], len(rows))
+        rows_by_patient: dict[int, list[int]] = {}
+        for row, patient in enumerate(self._patients(batch).tolist()):
+            rows_by_patient.setdefault(patient, []).append(row)
+        for patient, rows in rows_by_patient.items():
+            lease = volumes.lease(batch.number, patient, batch.request.samples[rows[0]], len(rows))
             batch.leases.append((lease, rows))
         self._warn_if(volumes.thrashing)
 
@@ -211,7 +219,7 @@ class Scheduler:
         if isinstance(answer, Done):
             pieces = self._sent.pop(answer.task)[1]
             self._tasks_of[worker] -= 1
-            self.counts["bytes_read"] += answer.bytes_read
+            self._counts["bytes_read"] += answer.bytes_read
             if isinstance(answer.result, Stacked):
                 share = len(pieces[0].rows) / len(pieces[0].batch.request.samples)
                 size, seconds = answer.result.size * share, answer.seconds
@@ -219,33 +227,25 @@ class Scheduler:
                 self.samples_per_task = len(pieces[0].rows) / load
             self._settle(pieces, answer.result)
         elif isinstance(answer, Loaded):
-            self._on_loaded(worker, answer)
+            self._counts["volumes_loaded"] += 0 if answer.failure else 1
+            self._counts["bytes_read"] += answer.bytes_read
+            if self._volumes:
+                self._volumes.loaded(worker, answer.lease, answer.failure)
         elif isinstance(answer, WantVolume):
             if handle := self.workers.handles.get(worker):
                 self.shared_volumes.lend(worker, answer, handle.send)
                 self._warn_if(self.shared_volumes.thrashing)
         elif isinstance(answer, Drop):
-            if self._schedule and self._schedule.volumes:
-                self._schedule.volumes.dropped(answer.lease)
+            if self._volumes:
+                self._volumes.dropped(answer.lease)
         elif worker in self.workers.handles:
             self.workers.handles[worker].ready = True
             self.workers.failed |= answer.failed
         self._pump()
 
-    def _on_loaded(self, worker: int, answer: Loaded) -> None:
-        if not answer.failure:
-            self.counts["volumes_loaded"] += 1
-            self.counts["bytes_read"] += answer.bytes_read
-        loading = (
-            self._schedule.volumes.loading if self._schedule and self._schedule.volumes else {}
-        )
-        if worker in loading and loading[worker].id == answer.lease:
-            lease = loading.pop(worker)
-            lease.loaded, lease.failure = True, answer.failure
-
     def _on_death(self, worker: int, cause: str) -> None:
         handle, schedule = self.workers.handles.pop(worker), self._schedule
-        self.counts["worker_deaths"] += 1
+        self._counts["worker_deaths"] += 1
         self._tasks_of[worker] = 0
         tasks = [task for task, (its_worker, _) in self._sent.items() if its_worker == worker]
         lost = []
@@ -256,11 +256,9 @@ class Scheduler:
                 self._settle([piece], None)
         activity = self.workers.activity(handle)
         death = f"Worker {worker} died of {cause}" + (f" while {activity}" if activity else "")
-        loading = schedule.volumes.loading.get(worker) if schedule and schedule.volumes else None
+        loading = self._volumes.lose(worker) if self._volumes else None
         if not (schedule and count_crash(schedule, handle.status.tolist(), loading, lost, death)):
             self.notices.append(f"{death}. It is replaced and its work redone; no batch changes.")
-        if schedule and schedule.volumes:
-            schedule.volumes.lose(worker)
         self._unsent[:0] = lost
         self._pump()
 

@@ -4,8 +4,8 @@ import random
 import struct
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,19 +44,17 @@ def seed_torch(key: bytes) -> None:
 
 
 @contextmanager
-def borrowed_globals() -> Iterator[None]:
-    """Have the caller's global generators to ourselves, and then give them back as they were."""
-    with _lock:
-        generator = _torch_generator()
-        python, numpy = random.getstate(), np.random.get_state(legacy=False)
-        torch = generator and generator.get_state()
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            if generator:
-                generator.set_state(torch)
+def borrowed_globals(others: Iterable[Any] = ()) -> Iterator[None]:
+    """Have the caller's global generators and `others` to ourselves, and then put them back."""
+    import numpy.random  # noqa: F401  NumPy would load it only when it is seeded.
+
+    with _lock, ExitStack() as afterwards:
+        for generator in (*global_generators().values(), *others):
+            if hasattr(generator, "manual_seed"):
+                afterwards.callback(generator.set_state, generator.get_state())
+            else:
+                afterwards.callback(generator.__setstate__, generator.__getstate__())
+        yield
 
 
 def wait_for_borrower(seconds: float) -> None:

@@ -43,7 +43,7 @@ class Segment:
         self._memory: Array = np.empty(0, np.uint8)
 
     def view(self, size: int, *, grow: bool = False) -> Array:
-        """At least `size` bytes. A reader must ask for the same size as the writer did."""
+        """Return at least `size` bytes. A reader must ask for the same size as the writer did."""
         if self.name.inode is not None:
             if size > self._memory.size:
                 self._memory = _map_memfd(self.name, size, grow, mmap.MAP_SHARED)
@@ -52,7 +52,7 @@ class Segment:
         return self._memory
 
     def private_view(self, size: int) -> Array:
-        """The content, which this process may change without others seeing it."""
+        """Return the content, which this process may change without others seeing it."""
         if self.name.inode is None or not size:
             return self.view(size).copy()
         return _map_memfd(self.name, size, False, mmap.MAP_PRIVATE)
@@ -107,7 +107,7 @@ def _map_memfd(name: SegmentName, size: int, grow: bool, flags: int) -> Array:
 
 
 def _map_block(name: SegmentName, size: int, create: bool) -> Array:
-    """Named blocks cannot grow, so a segment has one for each power of two that was needed."""
+    """Map a named block. Those cannot grow, so a segment has one for each power of two needed."""
     deadline = time.monotonic() + 5
     while True:
         try:
@@ -137,5 +137,5 @@ def _block_size(size: int) -> int:
 
 
 def aligned(offset: int) -> int:
-    """The next start of a cache line."""
+    """Return the next start of a cache line."""
     return -(-offset // 64) * 64

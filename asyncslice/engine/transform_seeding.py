@@ -6,7 +6,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,23 +29,13 @@ class OwnGenerators:
         self._seeders, covered = find_seeders(objects)
         covered.update(map(id, global_generators().values()))
         found = [_generator(item) for item in objects if id(item) not in covered]
-        self._generators = list({id(item): item for item in found if item is not None}.values())
-        self._seeders += [functools.partial(_seed, item) for item in self._generators]
+        self.generators = list({id(item): item for item in found if item is not None}.values())
+        self._seeders += [functools.partial(_seed, item) for item in self.generators]
 
     def seed(self, key: bytes) -> None:
         """Give each its own seed, which follows from `key`."""
         for place, seed in enumerate(self._seeders):
             seed(int.from_bytes(digest(key.hex(), place)[:4]))
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Put them back as they were, since the caller may draw from them too."""
-        states = [_get_state(item) for item in self._generators]
-        try:
-            yield
-        finally:
-            for item, state in zip(self._generators, states, strict=True):
-                _set_state(item, state)
 
 
 def _generator(item: Any) -> Any:
@@ -67,23 +57,8 @@ def _seed(item: Any, seed: int) -> None:
         try:
             item.seed(seed)
         except TypeError:  # A RandomState can seed only its default kind of bits.
-            bits = getattr(np.random, _get_state(item)["bit_generator"])(seed)
-            item.set_state(_get_state(np.random.RandomState(bits)))
-
-
-def _get_state(item: Any) -> Any:
-    if isinstance(item, np.random.BitGenerator):
-        return item.state
-    if isinstance(item, np.random.RandomState):
-        return item.get_state(legacy=False)
-    return item.getstate() if isinstance(item, random.Random) else item.get_state()
-
-
-def _set_state(item: Any, state: Any) -> None:
-    if isinstance(item, np.random.BitGenerator):
-        item.state = state
-    else:
-        (item.setstate if isinstance(item, random.Random) else item.set_state)(state)
+            bits = getattr(np.random, item.get_state(legacy=False)["bit_generator"])(seed)
+            item.set_state(np.random.RandomState(bits).get_state(legacy=False))
 
 
 def _reachable(roots: Iterable[Any]) -> list[Any]:

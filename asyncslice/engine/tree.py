@@ -14,7 +14,7 @@ def map_leaves(
     sequence: type | None = None,
     path: Path = (),
 ) -> Any:
-    """`tree` with each leaf changed, in containers of the same types.
+    """Return `tree` with each leaf changed, in containers of the same types.
 
     Args:
         is_leaf: Which containers are not to be entered.

@@ -52,7 +52,7 @@ class VolumeCache:
         return self._leased > 2 * len(self._latest)
 
     def lease(self, batch: int, patient: int, sample: int, rows: int) -> VolumeLease:
-        """The lease that will serve a patient's rows in a batch. Call it in the order of use."""
+        """Return the lease for a patient's rows in a batch. Call it in the order of use."""
         if not (self._tracker.use(patient) and self._latest[patient].rows):
             self._latest[patient] = VolumeLease(sample, batch)
             self._waiting.append(self._latest[patient])
@@ -62,7 +62,7 @@ class VolumeCache:
         return lease
 
     def admit(self, started: int, workers: list[int]) -> VolumeLease | None:
-        """The next lease for one of `workers`, if it has room. Batches below `started` are due."""
+        """Give one of `workers` the next lease, if it has room. Batches below `started` are due."""
         while self._waiting and (self._waiting[0].failure or not self._waiting[0].rows):
             self._waiting.popleft()
         # Only a worker that is not loading gets one, which balances by the time that loads take.
@@ -81,20 +81,26 @@ class VolumeCache:
         self.loading[lease.worker] = lease
         return lease
 
+    def loaded(self, worker: int, lease_id: int, failure: Failure | None) -> None:
+        """Note a worker's answer to a load, unless that belongs to an earlier pass."""
+        if worker in self.loading and self.loading[worker].id == lease_id:
+            lease = self.loading.pop(worker)
+            lease.loaded, lease.failure = True, failure
+
     def use(self, lease: VolumeLease, rows: int) -> bool:
         """Note that rows are done. True if they were the last, and the worker may drop it."""
         lease.rows -= rows
         return not lease.rows and lease.id in self._resident
 
     def dropped(self, lease: int) -> None:
-        """A worker has freed a lease's memory, which makes room for the next."""
+        """Note that a worker has freed a lease's memory, which makes room for the next."""
         self._resident.pop(lease, None)
 
-    def lose(self, worker: int) -> None:
-        """A worker has died, so what it held has to be loaded again, first of all."""
-        self.loading.pop(worker, None)
+    def lose(self, worker: int) -> VolumeLease | None:
+        """Have all that a dead worker held loaded again, first. Return what it was loading."""
         lost = [lease for lease in self._resident.values() if lease.worker == worker]
         for lease in lost:
             del self._resident[lease.id]
             lease.worker, lease.loaded = None, False
         self._waiting = deque(sorted([*lost, *self._waiting], key=lambda lease: lease.id))
+        return self.loading.pop(worker, None)

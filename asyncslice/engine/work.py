@@ -85,7 +85,7 @@ class Piece:
         return [self.batch.request.samples[row] for row in self.rows]
 
     def ready_worker(self) -> int | None:
-        """Who can take it now; nobody while its volume is not loaded."""
+        """Return the worker that can take it now; nobody while its volume is not loaded."""
         if self.lease is None:
             return self.worker
         schedule = self.batch.schedule
@@ -95,11 +95,3 @@ class Piece:
             and self.lease.worker in schedule.volumes.loading
         )
         return self.lease.worker if self.lease.loaded and not held_back else None
-
-
-def rows_by_patient(patients: list[int]) -> dict[int, list[int]]:
-    """Each patient's rows, in the order of first appearance."""
-    groups: dict[int, list[int]] = {}
-    for row, patient in enumerate(patients):
-        groups.setdefault(patient, []).append(row)
-    return groups

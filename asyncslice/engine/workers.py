@@ -8,8 +8,7 @@ from typing import Any
 from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.handles import ProcessHandle, ThreadHandle, WorkerHandle
 from asyncslice.engine.messages import IDLE, LOADER_THREAD, Answer, Command, describe
-from asyncslice.engine.packing import Packed, pack
-from asyncslice.engine.pickling import dump_config
+from asyncslice.engine.pickling import Packed, dump_config, pack
 from asyncslice.engine.segments import OwnedSegment
 from asyncslice.errors import UsageError
 
@@ -45,13 +44,13 @@ class WorkerPool:
         (self.handles.get(number) or self._start_worker(number)).send(command)
 
     def starting(self) -> bool:
-        """Whether a worker is yet to be started, or is still importing."""
+        """Return whether a worker is yet to be started, or is still importing."""
         recent = time.monotonic() < self._started_at + _START_SECONDS
         handles = list(self.handles.values())
         return recent and not (handles and all(handle.ready for handle in handles))
 
     def activity(self, handle: WorkerHandle) -> str:
-        """What a worker is doing, or was when it died; empty if it has no sample in hand."""
+        """Return what a worker is doing, or was when it died; empty if it has no sample."""
         dataset = self._config.dataset
         doings = [
             f"loading {describe(dataset, sample, whole=True)}"
@@ -63,7 +62,7 @@ class WorkerPool:
         return " and ".join(list(dict.fromkeys(doings))[:4])
 
     def explain_stall(self) -> str:
-        """What keeps the workers from answering."""
+        """Return what keeps the workers from answering."""
         config, reasons = self._config, []
         for handle in list(self.handles.values()):
             if handle.is_suspended():
@@ -86,21 +85,14 @@ class WorkerPool:
             self._packed[0].close()
 
     def _start_worker(self, number: int) -> WorkerHandle:
-        handle: WorkerHandle
+        config, on_answer = self._config, self._on_answer
         if self._packed:
-            segment, packed = self._packed
-            handle = ProcessHandle(
-                number,
-                self._config,
-                self._on_answer,
-                self._on_death,
-                (segment.name, packed),
-            )
+            packed = self._packed[0].name, self._packed[1]
+            self.handles[number] = ProcessHandle(number, config, on_answer, self._on_death, packed)
         else:
-            handle = ThreadHandle(self._config, self._on_answer)
-        self.handles[number] = handle
+            self.handles[number] = ThreadHandle(config, on_answer)
         self._started_at = time.monotonic()
-        return handle
+        return self.handles[number]
 
 
 def _pack(config: LoaderConfig) -> tuple[OwnedSegment, Packed]:

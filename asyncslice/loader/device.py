@@ -58,7 +58,7 @@ class DeviceTransfer:
             return _each(batch, "to", self._copy_ahead), self._stream.record_event()
 
     def finish(self, started: tuple[Any, Any]) -> Any:
-        """The batch, safe to use on the caller's current stream."""
+        """Return the batch, safe to use on the caller's current stream."""
         batch, copied = started
         if copied is None:
             return batch if self._device is None else _each(batch, "to", self._copy)
@@ -75,7 +75,7 @@ class DeviceTransfer:
         return _each(batch, "to", hand_over)
 
     def _copy_ahead(self, leaf: Any) -> Any:
-        """The tensors inside a user's batch class are out of reach, so it waits for `finish`."""
+        """Copy a tensor. A user's batch class hides its tensors, and so waits for `finish`."""
         return self._copy(leaf) if hasattr(leaf, "record_stream") else leaf
 
     def _copy(self, leaf: Any) -> Any:
@@ -112,9 +112,8 @@ def _takes_non_blocking(leaf: Any) -> bool:
 def _each(batch: Any, method: str, change: Callable[[Any], Any]) -> Any:
     """Change the leaves that have `method`: tensors, and users' own batch types."""
 
-    def is_leaf(
-        leaf: Any,
-    ) -> bool:  # Walking a list of patient ids would take longer than the rest.
+    def is_leaf(leaf: Any) -> bool:
+        # Walking a list of patient ids would take longer than the rest.
         return hasattr(leaf, method) or (type(leaf) is list and set(map(type, leaf)) == {str})
 
     return map_leaves(

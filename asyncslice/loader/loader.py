@@ -137,7 +137,7 @@ class AsyncSliceLoader:
         super().__setattr__(name, value)
 
     def __iter__(self) -> BatchIterator:
-        """A pass. Its first batch ends any earlier pass, whose iterator then raises."""
+        """Return a pass. Its first batch ends any earlier pass, whose iterator then raises."""
         return BatchIterator(self._prepare, self._runtime.counts)
 
     def __aiter__(self) -> AsyncBatchIterator:
@@ -175,7 +175,7 @@ class AsyncSliceLoader:
         self._order.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """A small JSON value that tells what has been delivered."""
+        """Return a small JSON value that tells what has been delivered."""
         return save_state(self._order, self._data)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -55,7 +55,7 @@ def choose_sampler(
     batch_sampler: Any,
     sharing: Sharing,
 ) -> EpochSampler:
-    """What decides the order."""
+    """Return the sampler that decides the order."""
     batched = batch_sampler is not None
     given = batch_sampler if batched else sampler
     if isinstance(given, SeededSampler):
@@ -86,7 +86,7 @@ def _same_slices(first: SliceDataset, second: SliceDataset) -> bool:
 
 
 def find_context(context: Any, num_workers: int | str) -> Any:
-    """What starts the workers: by default fresh interpreters that need no `__main__` guard."""
+    """Return what starts the workers: by default fresh interpreters that need no main guard."""
     if context is None and memfd_is_usable():
         from asyncslice.compat.lean_spawn import LeanContext  # It needs POSIX.
 
@@ -141,4 +141,6 @@ def find_seed(seed: Any, generator: Any) -> int | None:
         return None if seed is None else whole_number("seed", seed, None)
     if seed is not None:
         raise UsageError("generator is mutually exclusive with seed, for which it stands in.")
+    if not hasattr(generator, "initial_seed"):
+        raise UsageError(f"generator must be a torch.Generator, not {generator!r}. Use seed=.")
     return int(generator.initial_seed())

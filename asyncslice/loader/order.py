@@ -86,7 +86,7 @@ class Order:
         return items // self._size if self._drop_last else -(-items // self._size)
 
     def current(self) -> Progress:
-        """Where a loader restored now would go on."""
+        """Return where a loader restored now would go on."""
         self._notice_process_group()
         progress = self._progress
         if progress and not progress.pending and not (progress.over or self.sampler.epoch_was_set):
@@ -94,7 +94,7 @@ class Order:
         return self._upcoming()
 
     def next_epoch(self) -> Epoch:
-        """The epoch of the next pass."""
+        """Return the epoch of the next pass."""
         self._notice_process_group()
         return self._epoch(self.sampler.epoch, self.sampler.restarts or 0)
 
@@ -135,7 +135,7 @@ class Order:
         return epoch, progress, self._draws(epoch, progress.position, progress.checkpoint)
 
     def guess_next_epoch(self) -> tuple[Epoch, Iterator[Draw]]:
-        """The likeliest epoch after the present one, of a sampler that keeps no state."""
+        """Return the likeliest epoch after the present one, of a sampler that keeps no state."""
         assert self._progress is not None
         restart = self._progress.restart
         epoch = self._epoch(self._progress.epoch + 1, restart and restart + 1)

@@ -56,7 +56,7 @@ class Pass:
             self._prefetcher.fill()
 
     def poll(self, wake: Callable[[], Any]) -> Any:
-        """The next batch or OVER; or NOT_YET, and then `wake` is called when it is worth asking."""
+        """Return the next batch or OVER; or NOT_YET, and call `wake` when it is worth asking."""
         self.fill()
         prefetcher = self._prefetcher
         if self._over or prefetcher.drained:
@@ -70,7 +70,7 @@ class Pass:
         return NOT_YET
 
     def seconds_left(self) -> float | None:
-        """How long to wait for the next batch. Raises when `timeout` has run out."""
+        """Return how long to wait for the next batch. Raises when `timeout` has run out."""
         timeout = self._engine.config.timeout
         if not timeout:
             return None
@@ -107,8 +107,8 @@ class Pass:
         return OVER
 
     def _take(self, draw: Draw, outcome: Any) -> Any:
-        while self._engine.notices:
-            warnings.warn(self._engine.notices.popleft(), AsyncSliceWarning, stacklevel=4)
+        while notices := self._engine.scheduler.notices:
+            warnings.warn(notices.popleft(), AsyncSliceWarning, stacklevel=4)
         self._prefetcher.take()
         self._waiting_since = None
         self._order.commit(self._progress)

@@ -157,7 +157,7 @@ class Prefetcher:
     def _draw_bundle(self, draws: Iterator[Draw], epoch: Epoch) -> int:
         number = self._taken + len(self._bundles)
         # The first bundles are small, since the caller is waiting for them.
-        most, room = min(self._largest_bundle, number + 1), self.engine.samples_per_task
+        most, room = min(self._largest_bundle, number + 1), self.engine.scheduler.samples_per_task
         bundle: list[Draw] = []
         try:
             while not bundle or (len(bundle) < most and room >= len(bundle[-1].samples)):

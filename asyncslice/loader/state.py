@@ -19,7 +19,7 @@ _RESTART = ", restart "
 
 
 def save_state(order: Order, data: str) -> dict[str, Any]:
-    """Where `order` stands. `data` describes the dataset."""
+    """Return where `order` stands. `data` describes the dataset."""
     progress = order.current()
     restart = f"{_RESTART}{progress.restart}" if progress.restart and progress.position else ""
     return {

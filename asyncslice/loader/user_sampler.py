@@ -59,7 +59,7 @@ class UserSampler(EpochSampler):
         return found
 
     def final_checkpoint(self, last: Checkpoint, world_size: int) -> Checkpoint:
-        """The sampler may have wound itself back on running out, so it is saved as it is now."""
+        """Return the sampler as it is now, since it may have wound itself back on running out."""
         now = self.checkpoint(world_size)
         return {**now, "epoch": last["epoch"], "next_epoch": now["epoch"], "finished": True}
 
@@ -138,13 +138,13 @@ class UserSampler(EpochSampler):
             part.set_epoch(epoch)
 
     def _part(self, attribute: str) -> Any:
-        """The sampler, or the one that it batches, whichever has `attribute`."""
+        """Return the sampler, or the one that it batches, whichever has `attribute`."""
         parts = self._sampler, getattr(self._sampler, "sampler", None)
         return next((part for part in parts if hasattr(part, attribute)), None)
 
 
 def _lazily(sampler: Iterable[Any], tries: int = 1) -> Iterator[Any]:
-    """The first pass that is not empty. It begins only when the generators have been seeded."""
+    """Yield the first pass that is not empty, begun only when the generators have been seeded."""
     for _ in range(tries):
         empty = True
         for item in sampler:  # `yield from` would close a user's generator along with the pass.

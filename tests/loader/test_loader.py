@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import os
 import pickle
@@ -252,6 +253,11 @@ def test_a_script_needs_no_guard_no_close_and_no_torch(store, tmp_path):
     assert output == "top\n0 []\n"
 
 
+def test_workers_collect_garbage(dataset):
+    with loader_of(dataset.map(lambda _: gc.isenabled()), None, num_workers=1) as loader:
+        assert next(iter(loader)) is True
+
+
 def test_no_process_is_started_without_workers(dataset):
     before = set(psutil.Process().children())
     with loader_of(dataset, 4, num_workers=0) as loader:
@@ -323,6 +329,7 @@ def test_four_ranks_divide_only_the_cores_that_they_share(
         ({"patients_in_memory": 0}, "patients_in_memory"),
         ({"output": "jax"}, "output must be"),
         ({"seed": 0.5}, "seed must be"),
+        ({"seed": None, "generator": np.random.default_rng(0)}, "must be a torch.Generator"),
         ({"collate_fn": 3}, "collate_fn must be"),
         ({"sampler": 3}, "sampler must be iterable"),
         ({"pin_memory": True}, 'need output="torch"'),

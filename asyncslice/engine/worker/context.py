@@ -1,6 +1,6 @@
 """What a worker's tasks share."""
 
-from collections.abc import Callable
+from functools import cache
 
 from asyncslice.dataset.patient import OpenPatients, Volumes
 from asyncslice.engine import collate
@@ -8,35 +8,22 @@ from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.messages import Task
 from asyncslice.engine.segments import Segment
 from asyncslice.engine.tree import Path
+from asyncslice.engine.worker.channel import Channel
 from asyncslice.engine.worker.readers import Readers
 from asyncslice.engine.worker.user_code import UserCode
 from asyncslice.grid import Array
 
 
 class WorkerContext:
-    """A worker's reader threads, open patients, leased volumes and batch buffers.
+    """A worker's reader threads, open patients, leased volumes and batch buffers."""
 
-    Attributes:
-        status: The sample that each thread is working on.
-        is_cancelled: Whether the task in hand is known to be needless.
-        shared_volume: Gives a whole field of a store's patient, which the scheduler decodes.
-    """
-
-    def __init__(
-        self,
-        config: LoaderConfig,
-        status: memoryview,
-        user_code: UserCode,
-        is_cancelled: Callable[[], bool],
-        shared_volume: Callable[[int, str], Array],
-    ) -> None:
+    def __init__(self, config: LoaderConfig, channel: Channel, user_code: UserCode) -> None:
         self.config = config
-        self.status = status
+        self.channel = channel
         self.user_code = user_code
-        self.is_cancelled = is_cancelled
-        self.shared_volume = shared_volume
+        self.shared_volume = cache(channel.ask_for_volume)
         source = config.dataset.source
-        self.readers = Readers(config.threads, source.latency_bound, status)
+        self.readers = Readers(config.threads, source.latency_bound, channel.status)
         self.patients = OpenPatients(source, config.dataset.recipe)
         self.leases: dict[int, Volumes] = {}
         self._segments: dict[int, Segment] = {}
@@ -53,6 +40,3 @@ class WorkerContext:
         """Return the batch's size in bytes and its arrays, of which the task fills its rows."""
         placement = collate.place(layout, task.size)
         return placement.size, placement.views(self.segment(task).view(placement.size, grow=True))
-
-    def close(self) -> None:
-        self.readers.close()

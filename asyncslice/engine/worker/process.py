@@ -1,6 +1,7 @@
 """The entry point of a worker process."""
 
 import ctypes
+import gc
 import io
 import os
 import select
@@ -11,14 +12,15 @@ import threading
 import traceback
 import weakref
 from contextlib import suppress
+from functools import partial
 
 from asyncslice import forks
 from asyncslice.compat.processes import disown_children
 from asyncslice.engine.config import LoaderConfig
 from asyncslice.engine.messages import Answer, Command, Frames, frame
-from asyncslice.engine.packing import Packed
-from asyncslice.engine.pickling import load_config
+from asyncslice.engine.pickling import Packed, load_config
 from asyncslice.engine.segments import Segment, SegmentName
+from asyncslice.engine.worker.channel import Channel
 from asyncslice.engine.worker.serve import serve
 
 WORKER_NAME = "asyncslice-worker"
@@ -34,7 +36,7 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def close_in_children(*sockets: socket.socket) -> None:
-    """A forked child's copy of a socket would hide this process's death from the other end."""
+    """Keep sockets from forked children, whose copies would hide this process's death."""
     _sockets.update(sockets)
 
 
@@ -47,27 +49,19 @@ def _in_child() -> None:
 forks.watch(in_child=_in_child)
 
 
-class _SocketChannel:
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
-        self._frames = Frames()
-        self._sending = threading.Lock()
+def _receive(line: socket.socket, frames: Frames, block: bool) -> list[Command]:
+    if not block and not _is_readable(line):
+        return []
+    count = line.recv_into(frames.inbox)
+    if not count:
+        raise EOFError
+    return frames.received(count)
 
-    def receive(self, block: bool) -> list[Command]:
-        if not block and not _is_readable(self._line):
-            return []
-        count = self._line.recv_into(self._frames.inbox)
-        if not count:
-            raise EOFError
-        return self._frames.received(count)
 
-    def is_cancelled(self) -> bool:
-        return False  # Finishing one needless task costs less than looking after each sample.
-
-    def send(self, answer: Answer) -> None:
-        data = frame(answer)
-        with self._sending, suppress(ConnectionError):
-            self._line.sendall(data)
+def _send(line: socket.socket, lock: threading.Lock, answer: Answer) -> None:
+    data = frame(answer)
+    with lock, suppress(ConnectionError):
+        line.sendall(data)
 
 
 def _is_readable(line: socket.socket) -> bool:
@@ -98,6 +92,8 @@ def main(
         _leave_interrupts_to_parent()
         _die_with_parent(lifeline)
         _limit_threads()
+        gc.freeze()  # What has been imported holds no garbage.
+        gc.enable()  # The default start method turns it off for the imports.
         for end in (line, lifeline):
             end.set_inheritable(False)
             end.setblocking(True)
@@ -106,7 +102,8 @@ def main(
             sys.stdout.reconfigure(line_buffering=True)  # A worker is killed, with no flush.
         name, size = status
         slots = Segment(name).view(size)[:size].data.cast("q")
-        serve(get_config, number, _SocketChannel(line), slots)
+        receive, send = partial(_receive, line, Frames()), partial(_send, line, threading.Lock())
+        serve(get_config, number, Channel(receive, send, slots))
     except BaseException:
         if not _is_readable(lifeline):
             traceback.print_exc()

@@ -73,10 +73,10 @@ class Readers:
         self._local = threading.local()
         self._slots = itertools.count(FIRST_READER)
         self._pool = ThreadPoolExecutor(threads, "asyncslice-reader", self._take_slot)
-        self._requests = ThreadPoolExecutor(threads, "asyncslice-request")
+        self.requests = ThreadPoolExecutor(threads, "asyncslice-request")
 
     def cache_is_cold(self) -> bool:
-        """Whether reading has gone to the disk lately, so that announcing reads is worth a call."""
+        """Return whether reads have gone to the disk lately, so that announcing them pays."""
         if sys.platform != "linux" or self._latency_bound:
             return False
         before, self._blocks = self._blocks, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
@@ -90,10 +90,6 @@ class Readers:
         if together or self._latency_bound:
             return count
         return max(_VOXELS_AT_ONCE // like.sample_voxels, 1)
-
-    def runner(self) -> Runner:
-        """Return a runner for a new read."""
-        return Runner(self._requests)
 
     def start(self, read: ReadTask, is_cold: bool) -> None:
         """Do what can be done before a read's turn."""
@@ -113,7 +109,7 @@ class Readers:
         wait([read.future for read in reads if read.future and not read.future.cancel()])
 
     def close(self) -> None:
-        self._requests.shutdown(cancel_futures=True)
+        self.requests.shutdown(cancel_futures=True)
         self._pool.shutdown(cancel_futures=True)
 
     def _run(self, read: ReadTask, work: Callable[[], T]) -> T:

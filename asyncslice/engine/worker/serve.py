@@ -1,15 +1,10 @@
 """A worker's life: take commands, do the earliest batch first, answer."""
 
 import heapq
-import math
 import threading
-import time
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, Protocol
-
-import numpy as np
 
 from asyncslice.dataset.patient import Volumes
 from asyncslice.engine.config import LoaderConfig
@@ -17,43 +12,24 @@ from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import (
     IDLE,
     LOADER_THREAD,
-    Answer,
     Command,
     Done,
     Drop,
     Load,
     Loaded,
     Ready,
-    SharedArray,
     Task,
-    WantVolume,
     describe,
 )
-from asyncslice.engine.segments import Segment
+from asyncslice.engine.worker.channel import Channel
 from asyncslice.engine.worker.context import WorkerContext
 from asyncslice.engine.worker.task import ActiveTask
 from asyncslice.engine.worker.user_code import UserCode
-from asyncslice.grid import Array
 
 
-class Channel(Protocol):
-    """A worker's line to the scheduler."""
-
-    def receive(self, block: bool) -> list[Command]:
-        """Return the commands that have arrived. Raises EOFError when the scheduler is gone."""
-
-    def is_cancelled(self) -> bool:
-        """Whether the task in hand is known to be needless."""
-
-    def send(self, answer: Answer) -> None:
-        """Send the scheduler an answer, from any thread."""
-
-
-def serve(
-    get_config: Callable[[], LoaderConfig], number: int, channel: Channel, status: memoryview
-) -> None:
+def serve(get_config: Callable[[], LoaderConfig], number: int, channel: Channel) -> None:
     """Work until the scheduler is gone."""
-    try:
+    with suppress(EOFError, ConnectionError):
         try:
             doing = "starting a worker"
             config = get_config()
@@ -64,15 +40,13 @@ def serve(
         except BaseException as error:
             _refuse_all(channel, Failure(error, doing))
         else:
-            _Worker(config, user_code, channel, status).run()
-    except (EOFError, ConnectionError):
-        return
+            _Worker(WorkerContext(config, channel, user_code)).run()
 
 
 def _refuse_all(channel: Channel, failure: Failure) -> None:
     channel.send(Ready(failed=True))
     while True:
-        for command in channel.receive(block=True):
+        for command in channel.commands(block=True):
             if isinstance(command, Task):
                 channel.send(Done(command.id, failure))
             elif isinstance(command, Load):
@@ -82,40 +56,29 @@ def _refuse_all(channel: Channel, failure: Failure) -> None:
 
 
 class _Worker:
-    def __init__(
-        self, config: LoaderConfig, user_code: UserCode, channel: Channel, status: memoryview
-    ) -> None:
-        self._volumes = cache(self._ask_for_volume)
-        self._context = WorkerContext(
-            config, status, user_code, channel.is_cancelled, self._volumes
-        )
-        self._asking = threading.Lock()
-        self._commands: list[Any] = []
-        self._channel = channel
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+        self._channel = context.channel
         self._tasks: list[tuple[int, int, ActiveTask]] = []
-        self._loads: SimpleQueue[tuple[Load, dict[int, Any]] | None] = SimpleQueue()
+        self._loads: SimpleQueue[tuple[Load, dict[int, Volumes]] | None] = SimpleQueue()
 
     def run(self) -> None:
         threading.Thread(target=self._load_all, name="asyncslice-loader", daemon=True).start()
         try:
             while True:
-                self._commands += self._channel.receive(block=not (self._tasks or self._commands))
-                while self._commands:
-                    self._handle(self._commands.pop(0))
+                for command in self._channel.commands(block=not self._tasks):
+                    self._handle(command)
                 if self._tasks:
-                    started = time.perf_counter()
-                    done = heapq.heappop(self._tasks)[2].finish()
-                    self._channel.send(done._replace(seconds=time.perf_counter() - started))
-                    self._volumes.cache_clear()
+                    self._channel.send(heapq.heappop(self._tasks)[2].finish())
+                    self._context.shared_volume.cache_clear()
         finally:
             self._loads.put(None)
-            self._context.close()
+            self._context.readers.close()
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, Task):
-            heapq.heappush(
-                self._tasks, (command.batch, command.id, ActiveTask(command, self._context))
-            )
+            active = ActiveTask(command, self._context)
+            heapq.heappush(self._tasks, (command.batch, command.id, active))
         elif isinstance(command, Load):
             self._loads.put((command, self._context.leases))
         elif isinstance(command, Drop):
@@ -128,43 +91,22 @@ class _Worker:
             self._context.leases.clear()
             self._context.leases = {}
 
-    def _ask_for_volume(self, patient: int, field: str) -> Array:
-        """Wait for the scheduler to decode a field. Other commands wait for the task's end."""
-        with self._asking:  # A transform may ask from threads of its own.
-            self._channel.send(WantVolume(patient, field))
-            while not (
-                found := [c for c in self._commands if isinstance(c, SharedArray | Failure)]
-            ):
-                self._commands += self._channel.receive(block=True)
-            self._commands.remove(reply := found[0])
-        if isinstance(reply, Failure):
-            raise reply.exception()
-        size = math.prod(reply.shape) * np.dtype(reply.dtype).itemsize
-        volume: Array = np.ndarray(reply.shape, reply.dtype, Segment(reply.segment).view(size))
-        volume.flags.writeable = False
-        return volume
-
     def _load_all(self) -> None:
-        """Volumes load beside the main thread, which goes on serving those that it has."""
-        while self._load_next():
-            pass
+        """Load volumes beside the main thread, which goes on serving those that it has."""
+        for load, leases in iter(self._loads.get, None):
+            if leases is self._context.leases:
+                self._channel.send(self._load(load, leases))
+            del leases  # Or a cancelled pass's volume would stay until the next load.
 
-    def _load_next(self) -> bool:
-        context, dataset = self._context, self._context.config.dataset
-        entry = self._loads.get()
-        if entry is None:
-            return False
-        (lease, sample), leases = entry
-        if leases is not context.leases:
-            return True
-        context.status[LOADER_THREAD] = sample
+    def _load(self, load: Load, leases: dict[int, Volumes]) -> Loaded:
+        dataset = self._context.config.dataset
+        self._channel.status[LOADER_THREAD] = load.sample
         try:
-            patient = context.patients.open_anew(dataset.windows.patients.item(sample))
-            leases[lease], answer = Volumes(patient), Loaded(lease, None, patient.held_bytes)
+            patient = self._context.patients.open_anew(dataset.windows.patients.item(load.sample))
+            leases[load.lease] = Volumes(patient)
+            return Loaded(load.lease, None, patient.held_bytes)
         except BaseException as error:
-            answer = Loaded(
-                lease, Failure(error, f"loading {describe(dataset, sample, whole=True)}")
-            )
-        context.status[LOADER_THREAD] = IDLE
-        self._channel.send(answer)
-        return True
+            doing = f"loading {describe(dataset, load.sample, whole=True)}"
+            return Loaded(load.lease, Failure(error, doing))
+        finally:
+            self._channel.status[LOADER_THREAD] = IDLE

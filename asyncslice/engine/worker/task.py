@@ -1,6 +1,7 @@
 """One task, from reading to its answer."""
 
 import pickle
+import time
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
@@ -11,12 +12,12 @@ from asyncslice.dataset.planner import Sample, other_arrays, plan_batch
 from asyncslice.engine import collate
 from asyncslice.engine.failure import Failure
 from asyncslice.engine.messages import IDLE, MAIN_THREAD, Done, Task, describe
-from asyncslice.engine.packing import Packed, pack
-from asyncslice.engine.pickling import dump_result, dump_values
+from asyncslice.engine.pickling import Packed, dump_result, dump_values, pack
 from asyncslice.engine.tree import Path
 from asyncslice.engine.worker.context import WorkerContext
 from asyncslice.engine.worker.readers import ReadTask, SampleError
 from asyncslice.grid import Array
+from asyncslice.sources.runner import Runner
 
 
 class ActiveTask:
@@ -29,6 +30,7 @@ class ActiveTask:
         self.task = task
         self._context = context
         self._dataset = context.config.dataset
+        self._status = context.channel.status
         self._patients: list[Patient] = []
         self._reads: list[ReadTask] = []
         self._unused: list[Sample] = []
@@ -43,6 +45,7 @@ class ActiveTask:
 
     def finish(self) -> Done:
         """Do what is left."""
+        started = time.perf_counter()
         result: collate.Stacked | Packed | bytes | None = None
         try:
             if self._blank:
@@ -52,8 +55,9 @@ class ActiveTask:
                     result = self._collate() if self._context.config.collate_fn else self._stack()
         except BaseException as error:
             self._fail(error)
-        self._context.status[MAIN_THREAD] = IDLE
-        return Done(self.task.id, self._failure or result, self._bytes_read)
+        self._status[MAIN_THREAD] = IDLE
+        seconds = time.perf_counter() - started
+        return Done(self.task.id, self._failure or result, self._bytes_read, seconds)
 
     def cancel(self) -> Done:
         """Give up, leaving the buffer free for another batch."""
@@ -78,7 +82,7 @@ class ActiveTask:
             some = slice(first, first + size)
             samples = task.samples[some], self._patients[some], None if keys is None else keys[some]
             plan = partial(plan_batch, recipe, dataset.windows, *samples)
-            self._reads.append(ReadTask(plan, readers.runner(), batch, task.rows[some]))
+            self._reads.append(ReadTask(plan, Runner(readers.requests), batch, task.rows[some]))
             readers.start(self._reads[-1], is_cold)
 
     def _lay_out_batch(self) -> dict[Path, Array]:
@@ -108,11 +112,12 @@ class ActiveTask:
 
     def _sample(self, place: int) -> Any:
         """Return the next sample, which is read shortly before its transforms run."""
-        if self._context.is_cancelled():
+        # A thread holds the caller's generators. A process may as well finish a needless task.
+        if not self._context.config.workers and self._context.channel.is_cancelled():
             raise CancelledError
         if not self._unused:
             self._unused = self._finish_read()
-        self._context.status[MAIN_THREAD] = self.task.samples[place]
+        self._status[MAIN_THREAD] = self.task.samples[place]
         sample = self._unused.pop(0)
         if not self._dataset.options.transforms:
             return sample
@@ -133,13 +138,13 @@ class ActiveTask:
                     columns[path][self.task.rows[place]] = leaf
                 else:
                     values.setdefault(path, []).append(leaf)
-        self._context.status[MAIN_THREAD] = IDLE
+        self._status[MAIN_THREAD] = IDLE
         return collate.Stacked(size, dump_values((layout, skeleton)), dump_values(values))
 
     def _collate(self) -> Packed | bytes:
         task, context = self.task, self._context
         samples = [self._sample(place) for place in range(len(self._patients))]
-        context.status[MAIN_THREAD] = IDLE
+        self._status[MAIN_THREAD] = IDLE
         if len(task.rows) < task.size:
             return dump_values(samples)
         if task.uncollated is not None:
@@ -162,7 +167,7 @@ class ActiveTask:
     def _fail(self, error: BaseException) -> None:
         self._context.readers.stop(self._reads)
         self._reads, self._blank = [], None
-        sample = self._context.status[MAIN_THREAD]
+        sample = self._status[MAIN_THREAD]
         if isinstance(error, SampleError) and error.__cause__:
             sample, error = error.sample, error.__cause__
         if sample == IDLE:

@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,14 +37,11 @@ class UserCode:
             self._find_generators()
             self._configure_torch()
 
-    @contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self) -> AbstractContextManager[None]:
         """Protect the caller's generators during a task, if that runs in the caller's process."""
-        if self._config.workers or not self._config.runs_user_code:
-            yield
-            return
-        with borrowed_globals(), self._of_transforms.borrowed(), self._of_collate_fn.borrowed():
-            yield
+        if self._config.workers:
+            return nullcontext()
+        return borrowed_globals(self._of_transforms.generators + self._of_collate_fn.generators)
 
     def transform(self, task: Task, place: int, sample: Any, volume: Callable[[str], Array]) -> Any:
         """Apply the dataset's transforms to the sample at a place in the task."""
