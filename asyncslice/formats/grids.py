@@ -15,6 +15,7 @@ LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 # How far, in voxels, two grids may lie apart at any corner and still count as one. Headers hold
 # float32 or a few decimals, and many tools round the spacing.
 TOLERANCE = 0.1
+MAX_MILLIMETRES = 1e9  # No scanner measures more, and arithmetic on it could overflow.
 _MILLIMETRES = {
     name: length
     for length, names in {

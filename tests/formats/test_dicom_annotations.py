@@ -45,6 +45,58 @@ def test_a_seg_is_placed_by_the_positions_of_its_frames(tmp_path, kind, options)
     assert read.warnings == []
 
 
+@pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL"])
+def test_a_frame_must_name_its_segment_unless_there_is_only_one(tmp_path, kind):
+    series = write_series(tmp_path / "p1")
+
+    def read(masks):
+        seg = make_seg(series, masks, kind)
+        for group in (
+            seg.SharedFunctionalGroupsSequence[0],
+            seg.PerFrameFunctionalGroupsSequence[-1],
+        ):
+            group.pop("SegmentIdentificationSequence", None)
+        save(seg, tmp_path / "p1/seg")
+        return Read(tmp_path).values("label")
+
+    np.testing.assert_array_equal(read({"liver": MASK}), MASK)
+    with pytest.raises(ConversionError, match="seg .*does not say which segment it shows"):
+        read({"liver": MASK, "Milz": APART})
+
+
+@pytest.mark.parametrize("kind", ["SEG", "RTSTRUCT"])
+def test_two_classes_of_one_number_are_refused(tmp_path, kind):
+    series = write_series(tmp_path / "p1")
+    if kind == "SEG":
+        mask = make_seg(series, {"liver": MASK, "Milz": APART}, "LABELMAP")
+        mask.SegmentSequence[-1].SegmentNumber = 1
+    else:
+        mask = make_rtstruct(series, {"GTV": GTV, "CTV": GTV[:1]})
+        mask.StructureSetROISequence[1].ROINumber = 0
+    save(mask, tmp_path / "p1/mask")
+    with pytest.raises(ConversionError, match="mask .*have the same number"):
+        Read(tmp_path).values("label")
+
+
+@pytest.mark.parametrize(("dtype", "stray"), [("i1", -1), ("i1", -128), ("<u4", 2**32 - 1)])
+def test_any_value_of_a_labelmap_that_is_no_segment_is_background(tmp_path, dtype, stray):
+    seg = make_seg(write_series(tmp_path / "p1"), {"liver": MASK, "Milz": APART}, "LABELMAP")
+    pixels = np.where(seg.pixel_array, seg.pixel_array, np.int64(stray)).astype(dtype)
+    seg.BitsAllocated = seg.BitsStored = 8 * pixels.itemsize
+    seg.PixelRepresentation, seg.PixelData = int(stray < 0), pixels.tobytes()
+    save(seg, tmp_path / "p1/seg")
+    np.testing.assert_array_equal(Read(tmp_path).values("label"), MASK + 2 * APART)
+
+
+@pytest.mark.parametrize("keyword", ["PixelSpacing", "ImagePositionPatient"])
+def test_a_seg_with_an_absurd_length_is_refused(tmp_path, keyword):
+    seg = make_seg(write_series(tmp_path / "p1"), {"liver": MASK})
+    next(element for element in seg.iterall() if element.keyword == keyword).value[0] = "1e308"
+    save(seg, tmp_path / "p1/seg")
+    with pytest.raises(ConversionError, match="seg has an invalid header"):
+        Read(tmp_path)
+
+
 def test_where_segments_overlap_the_smaller_wins(tmp_path):
     save(make_seg(write_series(tmp_path / "p1"), {"b": MASK, "a": OTHER}), tmp_path / "p1/seg")
     read = Read(tmp_path, known={"label": {"1": "a", "2": "b"}})

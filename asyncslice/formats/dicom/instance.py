@@ -233,17 +233,26 @@ def _describe(
             f"{path} has {pixels.count} frames, but positions for {len(frames)}. Export it as a "
             "series of single slices."
         )
-    if kind != "SEG":
-        is_grey = pixels.layout.samples == 1
-        padding = read_padding(dataset, pixels.options["pixel_keyword"]) if is_grey else None
-        return replace(instance, frames=frames, pixels=pixels, padding=padding)
-    is_fractional = code(dataset, "SegmentationType") == "FRACTIONAL"
+    if kind == "SEG":
+        return _describe_seg(replace(instance, pixels=pixels), dataset, frames)
+    is_grey = pixels.layout.samples == 1
+    padding = read_padding(dataset, pixels.options["pixel_keyword"]) if is_grey else None
+    return replace(instance, frames=frames, pixels=pixels, padding=padding)
+
+
+def _describe_seg(instance: Instance, dataset: Dataset, frames: tuple[Frame, ...]) -> Instance:
+    kind, segments = code(dataset, "SegmentationType"), read_segments(dataset)
+    if kind in ("BINARY", "FRACTIONAL") and not all(frame.segment for frame in frames):
+        if len(segments) != 1:
+            raise ValueError("a frame does not say which segment it shows")
+        only = segments[0].value
+        frames = tuple(frame._replace(segment=frame.segment or only) for frame in frames)
+    full_value = dataset.get("MaximumFractionalValue") or 255
     return replace(
         instance,
         frames=frames,
-        pixels=pixels,
-        segments=read_segments(dataset),
-        full_value=(dataset.get("MaximumFractionalValue") or 255) if is_fractional else None,
+        segments=segments,
+        full_value=full_value if kind == "FRACTIONAL" else None,
         drawn_on=_references(dataset),
     )
 

@@ -1,6 +1,6 @@
 """RTSTRUCT: closed contours, filled on the slices of an image."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,7 +15,7 @@ from asyncslice.formats.dicom.annotation import OFF_SLICE, Annotation, SliceMatc
 from asyncslice.formats.dicom.contours import TooIntricateError, fill_contours, step_limit
 from asyncslice.formats.dicom.elements import code, items, numbers, text
 from asyncslice.formats.dicom.instance import Instance, changed, read_header
-from asyncslice.formats.grids import LPS_TO_RAS, is_regular, rounding_step
+from asyncslice.formats.grids import LPS_TO_RAS, MAX_MILLIMETRES, is_regular, rounding_step
 from asyncslice.formats.refusals import invalid_header, parsing
 from asyncslice.formats.scan import Scan, Segment
 from asyncslice.formats.stream import Stamp, file_stamp
@@ -189,12 +189,16 @@ def _read_regions(path: Path, stamp: Stamp) -> dict[Segment, _Region]:
         contours: dict[tuple[float, ...], list[Dataset]] = defaultdict(list)
         for item in items(dataset, "ROIContourSequence"):
             contours[numbers(item, "ReferencedROINumber")] += items(item, "ContourSequence")
+        rois = items(dataset, "StructureSetROISequence")
+        listed = [numbers(item, "ROINumber") for item in rois]
+        if any(uses > 1 and contours[number] for number, uses in Counter(listed).items()):
+            raise ValueError("two regions have the same number")
         named = [
             (text(item, "ROIName") or f"ROI {code(item, 'ROINumber')}", region)
-            for item in items(dataset, "StructureSetROISequence")
-            if (region := _read_region(contours[numbers(item, "ROINumber")]))
+            for item, number in zip(rois, listed, strict=True)
+            if (region := _read_region(contours[number]))
         ]
-    if not all(np.abs(region.points).max() < 1e9 for _, region in named):
+    if not all(np.abs(region.points).max() < MAX_MILLIMETRES for _, region in named):
         raise invalid_header(path, "a contour has a point that is not finite")
     return {Segment(name, value): region for value, (name, region) in enumerate(named, 1)}
 

@@ -11,7 +11,7 @@ from asyncslice.formats.dicom.annotation import OFF_SLICE, Annotation, match_sli
 from asyncslice.formats.dicom.decoding import read_frames
 from asyncslice.formats.dicom.instance import Instance
 from asyncslice.formats.dicom.stack import SeriesScan, check_planes
-from asyncslice.formats.grids import LPS_TO_RAS, TOLERANCE, is_regular, make_affine
+from asyncslice.formats.grids import LPS_TO_RAS, MAX_MILLIMETRES, TOLERANCE, is_regular, make_affine
 from asyncslice.formats.refusals import invalid_header
 from asyncslice.formats.scan import Scan
 from asyncslice.grid import Array
@@ -29,10 +29,9 @@ class SegScan(Annotation):
         for pixels, frame, z in frames:
             if not frame.segment:
                 # A LABELMAP, in which all that is not a chosen segment is background.
-                greatest = max(int(pixels.max()), *table)
-                lookup = np.zeros(greatest + 1, np.min_scalar_type(max(values)))
+                lookup = np.zeros(max(table) + 2, np.min_scalar_type(max(values)))
                 lookup[list(table)] = list(table.values())
-                yield z, lookup[pixels]
+                yield z, lookup.take(pixels, mode="clip")
             elif (value := table.get(frame.segment)) and pixels.any():
                 full = self.instance.full_value
                 if full and (least := pixels[pixels != 0].min()) < full:
@@ -101,7 +100,7 @@ class SegScan(Annotation):
                 yield axes[:, along.sum(axis=1).argmin()]
         gaps = np.diff(np.unique((positions @ first.normal).round(3)))
         for depth in (*first.depths, gaps.min() if len(gaps) else 1.0):
-            if 0 < abs(depth) < np.inf:
+            if 1 / MAX_MILLIMETRES < abs(depth) < MAX_MILLIMETRES:
                 yield first.normal * abs(depth)
 
 

@@ -28,6 +28,8 @@ def read_segments(dataset: Dataset) -> tuple[Segment, ...]:
     # A LABELMAP describes its background too, under the value with which it is padded.
     background = dataset.get("PixelPaddingValue") or 0
     found = [item for item in items(dataset, "SegmentSequence") if item.SegmentNumber != background]
+    if len({item.SegmentNumber for item in found}) < len(found):
+        raise ValueError("two segments have the same number")
     uses = Counter(map(_label, found))
     names = [_label_with_side(item, uses[_label(item)] > 1) for item in found]
     meanings = [_meanings(item) for item in found]

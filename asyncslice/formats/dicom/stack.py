@@ -19,6 +19,7 @@ from asyncslice.formats.dicom.values import SUV, Scaling
 from asyncslice.formats.dicom.volumes import VolumeOrder, sort_frames
 from asyncslice.formats.grids import (
     LPS_TO_RAS,
+    MAX_MILLIMETRES,
     TOLERANCE,
     count_channels,
     describe_sizes,
@@ -229,8 +230,9 @@ def check_planes(name: str, frames: Sequence[Frame], size: tuple[int, int]) -> N
     """Refuse frames that differ in their directions or their pixel size, or have none."""
     for frame in frames:
         scaling = frame.mapping or frame.rescale
-        if not all(map(math.isfinite, (*frame.position, scaling.slope, scaling.intercept))):
-            raise invalid_header(frame.path, "a position or a scaling is not finite")
+        is_placed = all(abs(length) < MAX_MILLIMETRES for length in frame.position + frame.spacing)
+        if not (is_placed and math.isfinite(scaling.slope) and math.isfinite(scaling.intercept)):
+            raise invalid_header(frame.path, "a position, a spacing or a scaling is out of range")
     first = frames[0]
     for frame in {(frame.orientation, frame.spacing): frame for frame in frames}.values():
         with np.errstate(all="ignore"):
