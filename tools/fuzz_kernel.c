@@ -492,4 +492,29 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     check_input(data, size);
     return 0;
 }
+
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
+
+/* Most of an input is voxels, and a byte more or less would garble its tables. So mostly one word
+ * of the tables or the first Recipe is changed, at times to a number that arithmetic trips over. */
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {
+    static const double NUMBERS[] = {0,      -0.0,  1,        -1,        0.5,    -2.5,     1e-9,
+                                     1e-320, 65520, MAX_SIDE, INT32_MAX, 0x1p63, INFINITY, NAN};
+    Preamble counts;
+    take(&(Reader){data, size}, &counts, sizeof counts);
+    size_t tables = sizeof counts + counts.outputs * sizeof(Output) + counts.steps * sizeof(Step) +
+                    counts.classes * sizeof(ClassEntry) + counts.points * sizeof(float);
+    if (size < tables + sizeof(Recipe) || rand_r(&seed) % 4 == 0)
+        return LLVMFuzzerMutate(data, size, max_size);
+    size_t at =
+        rand_r(&seed) % 4 ? rand_r(&seed) % tables : tables + rand_r(&seed) % sizeof(Recipe);
+    double number = NUMBERS[rand_r(&seed) % (sizeof NUMBERS / sizeof *NUMBERS)];
+    if (at >= tables || rand_r(&seed) % 2)
+        LLVMFuzzerMutate(data + at - at % 4, 4, 4);
+    else if (rand_r(&seed) % 2)
+        memcpy(data + at - at % 4, &(float){number}, sizeof(float));
+    else
+        memcpy(data + at - at % 8, &number, sizeof number);
+    return size;
+}
 #endif
