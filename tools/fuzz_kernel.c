@@ -6,8 +6,8 @@
  * - one output at a time, from arrays;
  * - with an allocation that fails, unless it then says so.
  *
- * With -DREPLAY this is a program that prints the status and a digest of the outputs for each file
- * named, by which two processors can be compared. */
+ * With -DREPLAY this is a program that names its vector instructions, and prints the status and a
+ * digest of the outputs for each file named, by which two processors can be compared. */
 #include <assert.h>
 #include <errno.h>
 #include <limits.h>
@@ -472,6 +472,7 @@ static Outcome check_input(const uint8_t *data, size_t size) {
 #ifdef REPLAY
 int main(int count, char **names) {
     static uint8_t data[1 << 20];
+    puts(select_instructions(true));
     for (int at = 1; at < count; at++) {
         FILE *file = fopen(names[at], "rb");
         if (!file) {
