@@ -38,6 +38,7 @@ def test_tiles_and_volumes_equal_the_local_ones(url, store):
 
 def test_a_foreground_patch_fetches_each_slice_that_it_touches_once(url, server):
     dataset = SliceDataset(url, slices={"c": [4]}, size=(3, 4, 4)).augment(augment.Crop(1))
+    np.random.seed(1)  # Near an edge, the window would move inward and off its voxel.
     assert dataset[0]["label"][0, 1, 2, 2]
     ranges = [(exchange.path, exchange.headers["range"]) for exchange in server.chunks()]
     assert len(ranges) == len(set(ranges)) == 2 * 3
