@@ -1,6 +1,5 @@
 """The docs' examples run, their links lead somewhere, and the references match the code."""
 
-import ast
 import inspect
 import re
 import shutil
@@ -12,7 +11,12 @@ import asyncslice
 from asyncslice.cli import main
 from asyncslice.cli.synthetic import write_cohort
 
-PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def read(page):
+    return (DOCS / page).read_text("utf-8")
 
 
 def examples(page):
@@ -50,48 +54,96 @@ def test_links_lead_somewhere(page):
             assert anchor in slugs, (path, anchor)
 
 
-REFERENCE = (ROOT / "docs" / "api.md").read_text("utf-8")
-OWNERS = asyncslice.SliceDataset, asyncslice.AsyncSliceLoader, asyncslice.VolumeWriter, asyncslice
-# A call that is spelled out, as opposed to an example such as concat([a, b]).
-SIGNATURE = r"(?:^|`|SliceDataset\.)(\w+)\(((?!\.\.\.)[^()\[{]*)\)"
-SIGNATURES = [
-    (function, arguments)
-    for function, arguments in re.findall(SIGNATURE, REFERENCE, re.MULTILINE)
-    if any(hasattr(owner, function) for owner in OWNERS)
-]
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\(docs/([\w-]+\.md)\)", read("../README.md").partition("## Manual")[2])
+    assert {*listed} == {page.name for page in DOCS.glob("*.md")}
 
 
-def test_the_reference_names_everything_public():
-    assert {*asyncslice.__all__} - {*re.findall(r"\w+", REFERENCE)} == set()
-    for owner in OWNERS[:2]:
-        members = {name for name in vars(owner) if not name.startswith("_")}
-        assert members - {*re.findall(r"[`.](\w+)", REFERENCE)} == set()
-    assert len(SIGNATURES) > 30
+CLASSES = asyncslice.SliceDataset, asyncslice.AsyncSliceLoader, asyncslice.VolumeWriter
 
 
-@pytest.mark.parametrize(("function", "arguments"), SIGNATURES, ids=[s[0] for s in SIGNATURES])
-def test_the_reference_has_the_real_arguments_and_defaults(function, arguments):
-    real = next(getattr(owner, function) for owner in OWNERS if hasattr(owner, function))
-    parameters = [p for p in inspect.signature(real).parameters.values() if p.name != "self"]
-    words = [word.strip() for word in arguments.split(",") if word.strip() not in ("", "*")]
-    shown = [word.strip("*").partition("=") for word in words if word != "..."]
-    found = [
-        (name, ast.literal_eval(text) if text else inspect.Parameter.empty)
-        for name, _, text in shown
+def public_members(owner):
+    return {name: getattr(owner, name) for name in dir(owner) if not name.startswith("_")}
+
+
+def public_functions():
+    """Return the name and object of all that a user calls, but errors and the steps' base class."""
+    found = [item for owner in CLASSES for item in public_members(owner).items()]
+    for module in asyncslice, asyncslice.augment:
+        found += [(name, getattr(module, name)) for name in module.__all__ if name != "Step"]
+    return [
+        (name, value)
+        for name, value in found
+        if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
     ]
-    expected = [(p.name, p.default) for p in parameters]
-    if "..." in words:
-        expected = [pair for pair in expected if pair[0] in dict(found)]
-    # The order of keyword-only arguments is free.
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert [name for name, _ in found[: len(positional)]] == positional
-    assert dict(found) == dict(expected)
 
 
-def test_the_command_line_reference_has_the_real_flags(capsys):
-    for command in ["", "convert", "info", "preview", "verify", "demo"]:
-        with pytest.raises(SystemExit):
-            main([*command.split(), "--help"])
-    page, flag = (ROOT / "docs" / "cli.md").read_text("utf-8"), "--[a-z]+(?:-[a-z]+)*"
-    real = re.findall(f"^  (?:-\\w, )?({flag})", capsys.readouterr().out, re.MULTILINE)
-    assert {*re.findall(flag, page)} | {"--help"} == {*real}
+def documented_signatures():
+    """Return the text between each name's parentheses, in signature blocks and inline code."""
+    page = read("api.md")
+    blocks = "".join(re.findall(r'title="signatures"\n(.*?)```', page, re.DOTALL))
+    calls = re.findall(r"^(?:SliceDataset\.)?(\w+)\((.*?)\)$", blocks, re.MULTILINE | re.DOTALL)
+    return calls + re.findall(r"`(\w+)\(([^`]*)\)`", page)
+
+
+def parameters(function):
+    """Return each parameter's name, kind and default. The order of keyword-only ones is free."""
+    found = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    found.sort(key=lambda p: (p.kind, p.name if p.kind is p.KEYWORD_ONLY else ""))
+    return [(p.name, p.kind, p.default, isinstance(p.default, bool)) for p in found]
+
+
+def test_the_reference_names_everything_public_and_nothing_else():
+    names = {*asyncslice.__all__, *(name for owner in CLASSES for name in public_members(owner))}
+    assert names - {*re.findall(r"(?:^|[`.])(\w+)", read("api.md"), re.MULTILINE)} == set()
+    documented = {name for name, _ in documented_signatures()} - {"help"}
+    assert documented == {name for name, _ in public_functions()}
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), public_functions(), ids=[name for name, _ in public_functions()]
+)
+def test_the_reference_has_the_real_arguments_and_defaults(name, function):
+    shown = [text for documented, text in documented_signatures() if documented == name]
+    assert shown
+    for text in shown:
+        assert parameters(eval(f"lambda {' '.join(text.split())}: None")) == parameters(function)
+
+
+FLAG = "--[a-z]+(?:-[a-z]+)*"
+
+
+def help_text(capsys, *command):
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    return capsys.readouterr().out
+
+
+def command_sections():
+    return dict(re.findall(r"^## (\w+)(.*?)(?=^## |\Z)", read("cli.md"), re.MULTILINE | re.DOTALL))
+
+
+def test_the_command_line_reference_has_every_command(capsys):
+    commands = help_text(capsys).partition("Commands:")[2]
+    assert {*command_sections()} == {*re.findall(r"^  (\w+)", commands, re.MULTILINE)}
+
+
+@pytest.mark.parametrize("command", command_sections())
+def test_the_command_line_reference_has_the_real_flags_and_defaults(command, capsys):
+    options = help_text(capsys, command).partition("Options:")[2].partition("Commands:")[0]
+    entries = re.findall(rf"^  (?:-\w, )?({FLAG})(.*(?:\n   .*)*)", options, re.MULTILINE)
+    section = command_sections()[command]
+    # Each flag needs a row of its own where the command has a table of them.
+    described = "".join(re.findall(r"^\| (`--.*?) \|", section, re.MULTILINE)) or section
+    real = {flag for flag, _ in entries} - {"--help", "--version"}
+    assert {*re.findall(FLAG, described)} == {*re.findall(FLAG, section)} == real
+
+    defaults = {
+        flag: default[1]
+        for flag, text in entries
+        if (default := re.search(r"\[default:\s+([^];]+)", text))
+    }
+    if command == "convert":  # Its help gives this one in words.
+        defaults["--plane"] = inspect.signature(asyncslice.convert).parameters["plane"].default
+    shown = re.findall(rf"^\| `({FLAG}).*`([^`]+)` \(default\)", section, re.MULTILINE)
+    assert dict(shown) == defaults
