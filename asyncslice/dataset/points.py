@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -123,14 +124,15 @@ class _Rows:
 def _numbers(cells: Sequence[Any]) -> Array:
     """Return a column as floats, with NaN for each cell that is no number."""
     if set(map(type, cells)) <= {int, float}:
-        return np.array(cells, float)
+        with suppress(OverflowError):
+            return np.array(cells, float)
     return np.array([*map(_number, cells)])
 
 
 def _number(cell: Any) -> float:
     try:
         return float(cell) if isinstance(cell, float | str | Real) else math.nan
-    except ValueError:
+    except (ValueError, OverflowError):
         return math.nan
 
 

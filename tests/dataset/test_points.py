@@ -127,6 +127,7 @@ def test_bad_tables_are_refused(store):
         (lambda: dataset.at([point | {"x": 1e9}], space="ras"), "in row 0. No other space"),
         (lambda: dataset.at([point, point | {"y": None}], space="ras"), "row 1, has None as its y"),
         (lambda: dataset.at([point | {"z": "1,5"}], space="ras"), "has '1,5' as its z"),
+        (lambda: dataset.at([point | {"z": 10**400}], space="ras"), "0 as its z"),
         (lambda: dataset.at([point | {"patient": "?"}], space="ras"), "1 unknown patients"),
         (lambda: dataset.at([point], space="world"), "space must be"),
         (lambda: dataset.at([point], space="ras", columns={"x": "u"}), "no column 'u' for x"),
