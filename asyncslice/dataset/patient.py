@@ -71,7 +71,7 @@ class Patient:
         for path, view in recipes.items():
             if view.fields is None:
                 view.check_names(source, channels)
-            for name, count in channels.items() - (source.fields or {}).items():
+            for name, count in channels.items() - source.channels.items():
                 view.check_channels(source, name, count)  # Only loading has told of these.
             layout = Layout(source, number, view.grid, self.stacks[0].shape[1:])
             self._layouts[path] = layout

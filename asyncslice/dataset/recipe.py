@@ -1,6 +1,6 @@
 """A dataset's options, checked against its source and worked out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,7 +67,7 @@ class Recipe:
         patients = windows.distinct_patients
         self.options = options = _settled(source, patients, options)
         self.views: dict[str, Recipe] = {}
-        self.fields = options.fields or tuple(source.fields or ()) or None
+        self.fields = options.fields or source.fields
         self.grid = _grid(options)
         if options.views and not self.grid.size:  # The first view's stands for the dataset's.
             self.grid = _grid(_view_options(options, options.views[0][1]))
@@ -123,7 +123,7 @@ class Recipe:
         rules: tuple[Rule, ...] | None = self.options.normalize.get(field, is_label, *keys)
         return rules
 
-    def check_names(self, source: Source, fields: Mapping[str, int]) -> None:
+    def check_names(self, source: Source, fields: Collection[str]) -> None:
         """Refuse options for fields or channels that do not exist, and keys that come twice."""
         where, options = source.name, self.options
         by_field = options.pad.named | options.interpolation.named | self.dtypes
@@ -138,7 +138,7 @@ class Recipe:
         for name in options.normalize.named:
             if type(name) is not int:
                 require_known(kind, name, (*fields, *channels), where)
-            elif name < 0 or all(fields[image] <= name for image in images):
+            elif name < 0 or all(0 < source.channels.get(f, 0) <= name for f in images):
                 raise UsageError(f"normalize names channel {name}, which no image of {where} has.")
         arrays = [name for name, _ in options.views] or [*(self.fields or fields), *self.geometry]
         keys = [*arrays, *self.attributes, *self._reserved]
@@ -185,7 +185,11 @@ class Recipe:
         check_steps(source, [numbered.step for numbered in self.steps], self.size)
         if source.fields is not None:
             self.check_names(source, source.fields)
-            for name, count in source.fields.items():
+        given = [options.normalize.images, *options.normalize.named.values()]
+        rules = [rule for own in given for rule in own or ()]
+        # Counting a store's channels would add a third to the time that opening it takes.
+        if self.regions or options.interpolation.named or ClippedZScore in map(type, rules):
+            for name, count in source.channels.items():
                 self.check_channels(source, name, count)
         if labels := [name for name in source.labels if options.normalize.named.get(name)]:
             raise UsageError(f"{listing(labels)} is a label map, which cannot be normalised.")
@@ -210,8 +214,7 @@ class Recipe:
             )
         if self.crop and self.crop.above is not None:
             require_voxel_above(source, self.crop, self.fields)
-        rules = [options.normalize.images, *options.normalize.named.values()]
-        if any(ZSCORE_NONZERO in own for own in rules if own) and not source.loads_volumes:
+        if ZSCORE_NONZERO in rules and not source.loads_volumes:
             for patient in patients:
                 find_nonzero(source, patient)  # Now, so that the workers need not each find it.
         if patients and (self.geometry or self.spacing):

@@ -53,7 +53,7 @@ def check_field(sources: Sources, field: str) -> None:
     )
     require_same(
         f"the number of channels of {field!r}",
-        {title: source.fields and source.fields[field] for title, source in sources.items()},
+        {title: source.channels.get(field) for title, source in sources.items()},
         "Convert each with --field for the channels that all have.",
     )
 

@@ -51,7 +51,8 @@ class Source(ABC):
         patients: The ids. Elsewhere a patient is a number, its place in this list.
         depths: Each patient's number of slices, where that is known without loading.
         shapes: Each patient's slice height and width, likewise.
-        fields: Each field's number of channels, likewise.
+        fields: The field names, likewise.
+        channels: Each field's number of channels, likewise.
         labels: The fields that are label maps.
         surveyed: The findings of reading the patients that have no `nonzero_box` on record.
         loads_volumes: Whether `open` loads whole volumes, and so is costly.
@@ -61,7 +62,8 @@ class Source(ABC):
     plane: str | None = None
     depths: Array | None = None
     shapes: Array | None = None
-    fields: dict[str, int] | None = None
+    fields: tuple[str, ...] | None = None
+    channels: Mapping[str, int] = {}
     labels: dict[str, LabelField]
     channel_names: Mapping[str, Sequence[str]] = {}
     loads_volumes = False

@@ -58,7 +58,8 @@ class ConcatSource(Source):
         self.latency_bound = any(source.latency_bound for source in sources.values())
         self._join_fields(sources, wanted)
         if first.fields is not None:
-            self.fields = {name: first.fields[name] for name in self.channel_names}
+            self.fields = tuple(self.channel_names)
+            self.channels = {name: first.channels[name] for name in self.fields}
             self.plane = "+".join(dict.fromkeys(str(source.plane) for source in sources.values()))
             self.depths, self.shapes = (
                 np.concatenate([getattr(part.source, name)[part.patients] for part in parts])
@@ -107,7 +108,7 @@ class ConcatSource(Source):
 
     def stacks(self, patient: int, fields: Sequence[str] | None) -> dict[str, Stack]:
         part, number = self._find(patient)
-        return part.source.stacks(number, fields or [*(self.fields or ())])
+        return part.source.stacks(number, fields or self.fields)
 
     def id_parts(self, patient: int) -> tuple[str, ...]:
         part, number = self._find(patient)

@@ -43,7 +43,7 @@ class FileSource(Source):
 
     loads_volumes = True
     plane: str
-    fields: dict[str, int]
+    fields: tuple[str, ...]
 
     def __init__(self, cohort: Cohort, options: ReadOptions) -> None:
         cohort = number_classes(cohort)
@@ -56,7 +56,8 @@ class FileSource(Source):
         self.depths, self.shapes = shapes[:, 0].copy(), shapes[:, 1:].copy()
         self.channel_names = cohort.channel_names
         check_units(zip(self.patients, self._infos, strict=True), options.suv)
-        self.fields = {name: self._count_channels(name) for name in cohort.fields}
+        self.fields = tuple(cohort.fields)
+        self.channels = {name: self._count_channels(name) for name in cohort.fields}
         self.labels = {name: FileLabels(name, self, cohort) for name in cohort.labels}
         doubts = {
             patient: info.warnings for patient, info in zip(self.patients, self._infos, strict=True)
@@ -109,10 +110,10 @@ class FileSource(Source):
     def _load(self, patient: int, name: str) -> Volume:
         case, geometry = self.cases[patient], self.geometry(patient)
         if name not in case.fields:
-            return unlabelled_volume(geometry, self.fields[name], self.labels[name].ignore or 0)
+            return unlabelled_volume(geometry, self.channels[name], self.labels[name].ignore or 0)
         volume = load_field(case, name, self._options)
         changed = case.reference if _grid(volume.geometry) != _grid(geometry) else None
-        if changed or len(volume.voxels) != self.fields[name]:
+        if changed or len(volume.voxels) != self.channels[name]:
             raise ConversionError(
                 f"{changed or case.fields[name].files[0]} has changed since the dataset was made. "
                 "Make the dataset again."

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,10 @@ class _Records:
 
     def __init__(self, store: Store) -> None:
         self.catalog = store.catalog
-        self._last = 0, self.catalog.record(0)
+        self._last: tuple[int, PatientRecord] | None = None
 
     def __getitem__(self, patient: int) -> PatientRecord:
-        if (last := self._last)[0] != patient:
+        if not (last := self._last) or last[0] != patient:
             self._last = last = patient, self.catalog.record(patient)
         return last[1]
 
@@ -96,7 +97,7 @@ class StoreSource(Source):
     """One plane of a store, local or remote."""
 
     plane: str
-    fields: dict[str, int]
+    fields: tuple[str, ...]
 
     def __init__(self, store: Store, plane: str | None) -> None:
         catalog, settings, name = store.catalog, store.catalog.settings, store.storage.location
@@ -107,13 +108,16 @@ class StoreSource(Source):
             raise self._missing_plane(one_of("plane", PLANES, plane))
         self.depths = catalog.shapes[self.plane][:, 0].copy()
         self.shapes = catalog.shapes[self.plane][:, 1:].copy()
-        first = self._records[0]
-        self.fields = {field: len(first.fields[field].statistics) for field in settings.fields}
+        self.fields = tuple(settings.fields)
         self.labels = {
             field: StoredLabels(field, name, self._records, self.plane) for field in settings.labels
         }
         self.channel_names = settings.channel_names
         self.latency_bound = store.storage.latency_bound
+
+    @cached_property
+    def channels(self) -> dict[str, int]:  # type: ignore[override]
+        return {name: len(entry.statistics) for name, entry in self._records[0].fields.items()}
 
     def facts(self, patient: int) -> PatientFacts:
         record = self._records[patient]
