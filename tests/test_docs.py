@@ -12,7 +12,8 @@ from asyncslice.cli import main
 from asyncslice.cli.synthetic import write_cohort
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "bench" / "README.md"]
+PAGES += sorted(DOCS.glob("*.md"))
 
 
 def read(page):
