@@ -67,8 +67,9 @@ def group_chunks(numbers: Array, entries: Array, per_slice: int, samples: int) -
         per_slice: How many chunks a slice has.
         samples: How many samples the chunks are for.
     """
-    if numbers.item(0) // per_slice == numbers.item(-1) // per_slice:
-        return [numbers]
+    count = len(set((numbers // per_slice).tolist()))
+    if count == 1 or len(numbers) == count * per_slice:  # The rest would cost as much as the read.
+        return list(numbers.reshape(count, -1))
     _, slices, wanted = np.unique(numbers // per_slice, return_inverse=True, return_counts=True)
     starts, sizes = entries[numbers, :2].astype(np.int64).T
     is_near = starts[1:] - (starts + sizes)[:-1] <= _SMALL_GAP
