@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNEL := asyncslice/read/kernel
 PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint wheel lint-c sanitize test-clang fuzz aarch64 test-newest test-oldest
+.PHONY: demo test lint wheel lint-c sanitize test-clang fuzz fuzz-python aarch64 test-newest test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/asyncslice demo
@@ -46,7 +46,10 @@ SANITIZERS := -O1 -g -DEXACT_SCRATCH -fsanitize=address,undefined,float-cast-ove
 	-fno-sanitize-recover=all
 WITHOUT_PYTHON := $(filter-out %/module.c,$(wildcard $(KERNEL)/*.c))
 FUZZ_SECONDS ?= 60
+FUZZ_EXAMPLES ?= 200
+FUZZ_SEED ?= 0
 CLANG ?= clang
+ARM_CC ?= aarch64-linux-gnu-gcc
 
 lint-c:
 	clang-format --dry-run -Werror $(KERNEL)/*.[ch] tools/*.c
@@ -71,22 +74,30 @@ sanitize: $(VENV)/installed
 test-clang: $(VENV)/installed
 	$(call test_kernel,$(CLANG) $(C_FLAGS))
 
-build/corpus: | $(VENV)/installed
+build/corpus: tools/fuzz_seeds.py | $(VENV)/installed
+	rm -rf $@
 	$(BIN)/python tools/fuzz_seeds.py $@
 
 fuzz: build/corpus
-	$(CLANG) $(C_FLAGS) $(SANITIZERS) -fsanitize=fuzzer $(WITHOUT_PYTHON) tools/fuzz_kernel.c \
-		-o build/fuzz_kernel
-	cd build && ./fuzz_kernel -max_total_time=$(FUZZ_SECONDS) -max_len=8192 corpus
+	$(CLANG) $(C_FLAGS) $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
+		$(WITHOUT_PYTHON) tools/fuzz_kernel.c -o build/fuzz_kernel
+	cd build && ./fuzz_kernel -max_total_time=$(FUZZ_SECONDS) -max_len=32768 corpus
 
-# The fuzzer's inputs must give the same results here and on Arm.
+fuzz-python: $(VENV)/installed
+	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest --timeout=0 \
+		--hypothesis-seed=$(FUZZ_SEED) tools/fuzz_dicom_masks.py tools/fuzz_tables.py \
+		tools/fuzz_store.py
+
+# The fuzzer's inputs must give the same bits here and on the oldest 64-bit Arm. Each replay names
+# its vector code in its first line, and fails if that and its portable code differ.
 aarch64: build/corpus
 	gcc $(C_FLAGS) -DREPLAY $(WITHOUT_PYTHON) tools/fuzz_kernel.c -lm -o build/replay
-	aarch64-linux-gnu-gcc $(C_FLAGS) -DREPLAY -static $(WITHOUT_PYTHON) tools/fuzz_kernel.c -lm \
+	$(ARM_CC) $(C_FLAGS) -DREPLAY -static $(WITHOUT_PYTHON) tools/fuzz_kernel.c -lm \
 		-o build/replay-aarch64
 	build/replay build/corpus/* > build/replay.txt
-	qemu-aarch64 build/replay-aarch64 build/corpus/* | diff build/replay.txt -
-	cat build/replay.txt
+	qemu-aarch64 -cpu cortex-a53 build/replay-aarch64 build/corpus/* > build/replay-aarch64.txt
+	sed '1s/.*/neon/' build/replay.txt | diff - build/replay-aarch64.txt
+	@echo "$$(ls build/corpus | wc -l) inputs give the same bits with NEON and portable code on Arm."
 
 # The tests that need no torch, with the newest release of each dependency on a newer Python, and
 # with the oldest that pyproject.toml allows.
