@@ -10,11 +10,11 @@ typedef struct {
 } Extent;
 
 INLINE Extent find_extent(const Line *line, Axis axis, size_t point) {
-    int64_t centre =
-        clamp((int32_t)(line->terms[axis][point] + line->base[axis]), 0, line->last[axis]);
+    LineAxis along = line->axes[axis];
+    int64_t centre = clamp((int32_t)(along.terms[point] + along.base), 0, along.last);
     int64_t reach = line->reach[axis];
     Extent extent = {.low = max64(centre - reach, 0), .bits = line->fraction_bits};
-    extent.high = reach ? min64(centre + reach, line->last[axis]) : centre + 1;
+    extent.high = reach ? min64(centre + reach, along.last) : centre + 1;
     extent.first = extent.low >> extent.bits;
     extent.end = ((extent.high - 1) >> extent.bits) + 1;
     extent.per_unit = 1 / (float)(extent.high - extent.low);

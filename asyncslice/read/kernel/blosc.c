@@ -5,41 +5,35 @@
 enum { SHUFFLED = 1, UNCOMPRESSED = 2, NOT_SPLIT = 16, LZ4 = 32 };
 enum { FORMAT = 2, LZ4_FORMAT = 1, LEAST_SPLIT_ITEMS = 128 };
 
-bool blosc_has_sizes(const uint8_t *frame, size_t frame_size, size_t size) {
-    return frame_size >= BLOSC_HEADER && load_u32(frame + 4) == size &&
-           load_u32(frame + 12) == frame_size;
-}
-
-bool blosc_is_supported(const uint8_t *frame, size_t item_size) {
+static bool is_supported(const uint8_t *frame, size_t item_size) {
     uint32_t block_size = load_u32(frame + 8);
     return frame[0] == FORMAT && frame[1] == LZ4_FORMAT &&
            (frame[2] & ~(UNCOMPRESSED | NOT_SPLIT)) == (LZ4 | SHUFFLED) && frame[3] == item_size &&
            block_size && block_size <= load_u32(frame + 4) && block_size % item_size == 0;
 }
 
-Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t item_size, size_t needed) {
+Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t frame_size, Pixels expected,
+                  size_t needed) {
+    size_t size = pixels_size(expected);
+    if (frame_size < BLOSC_HEADER || load_u32(frame + 4) != size ||
+        load_u32(frame + 12) != frame_size)
+        return WRONG_SIZE;
     *blosc = (Blosc){
         .frame = frame,
         .flags = frame[2],
-        .size = load_u32(frame + 4),
-        .block_size = load_u32(frame + 8),
-        .frame_size = load_u32(frame + 12),
-        .item_size = item_size,
+        .size = size,
+        .block_size = is_supported(frame, expected.item_size) ? load_u32(frame + 8) : 0,
+        .frame_size = frame_size,
+        .item_size = expected.item_size,
         .needed = needed,
         .block = SIZE_MAX,
     };
+    if (!blosc->block_size)
+        return OK;
     if (blosc->flags & UNCOMPRESSED)
-        return blosc->frame_size == BLOSC_HEADER + blosc->size ? OK : MALFORMED;
-    size_t blocks = (blosc->size + blosc->block_size - 1) / blosc->block_size;
-    if (BLOSC_HEADER + 4 * blocks > blosc->frame_size)
-        return MALFORMED;
-    blosc->scratch = scratch_alloc(blosc->block_size);
-    return blosc->scratch ? OK : NO_MEMORY;
-}
-
-void blosc_close(Blosc *blosc) {
-    scratch_free(blosc->scratch);
-    blosc->scratch = NULL;
+        return frame_size == BLOSC_HEADER + size ? OK : MALFORMED;
+    return BLOSC_HEADER + 4 * (size_t)divide_up(size, blosc->block_size) <= frame_size ? OK
+                                                                                       : MALFORMED;
 }
 
 /* A stream is its length and its bytes. One that is as long as its content is that content. */
@@ -57,7 +51,9 @@ static const uint8_t *decode_stream(const Blosc *blosc, size_t *at, uint8_t *out
     return lz4_decode(stream, length, out, size, needed) ? out : NULL;
 }
 
-static Status decode_block(Blosc *blosc, size_t block) {
+static Status enter_block(Blosc *blosc, size_t block) {
+    if (block == blosc->block)
+        return OK;
     size_t size = min64(blosc->block_size, blosc->size - block * blosc->block_size);
     size_t items = size / blosc->item_size;
     size_t needed = blosc->needed - block * (blosc->block_size / blosc->item_size);
@@ -99,10 +95,6 @@ INLINE void interleave(RowView out, const Blosc *blosc, BlockRows part, size_t i
 static VECTORISED(void, unshuffle, (RowView out, const Blosc *blosc, BlockRows part),
                   (out, blosc, part)) {
     FOR_SIZE(blosc->item_size, interleave, out, blosc, part);
-}
-
-static Status enter_block(Blosc *blosc, size_t block) {
-    return block == blosc->block ? OK : decode_block(blosc, block);
 }
 
 /* For a row that lies in several blocks. */
@@ -156,8 +148,7 @@ static size_t block_rows(Pixels pixels) {
 
 size_t blosc_bound(Pixels pixels) {
     size_t blocks = divide_up(pixels.rows, block_rows(pixels));
-    return BLOSC_HEADER + 4 * blocks * (1 + pixels.item_size) +
-           lz4_bound(pixels.item_size * pixels.width * pixels.rows);
+    return BLOSC_HEADER + 4 * blocks * (1 + pixels.item_size) + lz4_bound(pixels_size(pixels));
 }
 
 INLINE void deinterleave(uint8_t *restrict out, const uint8_t *restrict in, size_t count,
@@ -185,7 +176,7 @@ static uint8_t *encode_stream(const uint8_t *in, size_t size, size_t width, uint
 /* Gives the frame's size. Blosc splits no last block that is shorter than the others. */
 static size_t encode_blocks(Pixels pixels, size_t block_size, bool split, uint8_t *frame,
                             uint8_t *scratch) {
-    size_t size = pixels.item_size * pixels.width * pixels.rows;
+    size_t size = pixels_size(pixels);
     size_t blocks = divide_up(size, block_size);
     uint8_t *out = frame + BLOSC_HEADER + 4 * blocks;
     for (size_t block = 0; block < blocks; block++) {
@@ -202,7 +193,7 @@ static size_t encode_blocks(Pixels pixels, size_t block_size, bool split, uint8_
 }
 
 Status blosc_encode(Pixels pixels, uint8_t *out, size_t *size) {
-    size_t decoded_size = pixels.item_size * pixels.width * pixels.rows;
+    size_t decoded_size = pixels_size(pixels);
     size_t block_items = block_rows(pixels) * pixels.width;
     size_t block_size = block_items * pixels.item_size;
     SCOPED uint8_t *scratch = scratch_alloc(block_size + lz4_scratch_size(block_size));

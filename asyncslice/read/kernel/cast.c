@@ -42,25 +42,22 @@ INLINE double nearest_within(double value, double low, double high) {
     }                                                                                              \
     return
 
+/* Each integer type, and the least and the greatest double that it holds. */
+#define INTEGER_TYPES(CASE, Other)                                                                 \
+    CASE(Other, U8, uint8_t, 0, UINT8_MAX);                                                        \
+    CASE(Other, I8, int8_t, INT8_MIN, INT8_MAX);                                                   \
+    CASE(Other, U16, uint16_t, 0, UINT16_MAX);                                                     \
+    CASE(Other, I16, int16_t, INT16_MIN, INT16_MAX);                                               \
+    CASE(Other, U32, uint32_t, 0, UINT32_MAX);                                                     \
+    CASE(Other, I32, int32_t, INT32_MIN, INT32_MAX);                                               \
+    CASE(Other, U64, uint64_t, 0, 0x1p64 - 2048);                                                  \
+    CASE(Other, I64, int64_t, -0x1p63, 0x1p63 - 1024);
+
+#define CAST_CASE(To, type, From, low, high)                                                       \
+    case type:                                                                                     \
+        EACH(To, From, value)
 #define FROM_INTEGERS(To)                                                                          \
-    switch ((int)from) {                                                                           \
-    case U8:                                                                                       \
-        EACH(To, uint8_t, value);                                                                  \
-    case I8:                                                                                       \
-        EACH(To, int8_t, value);                                                                   \
-    case U16:                                                                                      \
-        EACH(To, uint16_t, value);                                                                 \
-    case I16:                                                                                      \
-        EACH(To, int16_t, value);                                                                  \
-    case U32:                                                                                      \
-        EACH(To, uint32_t, value);                                                                 \
-    case I32:                                                                                      \
-        EACH(To, int32_t, value);                                                                  \
-    case U64:                                                                                      \
-        EACH(To, uint64_t, value);                                                                 \
-    case I64:                                                                                      \
-        EACH(To, int64_t, value);                                                                  \
-    }
+    switch ((int)from) { INTEGER_TYPES(CAST_CASE, To) }
 
 #define FROM_ANY(To)                                                                               \
     switch (from) {                                                                                \
@@ -92,26 +89,15 @@ static VECTORISED(void, cast_directly,
         FROM_INTEGERS(uint64_t)
 }
 
+#define ROUND_CASE(From, type, To, low, high)                                                      \
+    case type:                                                                                     \
+        EACH(To, From, nearest_within(value, low, high))
+
 static VECTORISED(void, round_float64,
                   (void *restrict out, Type to, const void *restrict in, size_t count),
                   (out, to, in, count)) {
     switch (to) {
-    case U8:
-        EACH(uint8_t, double, nearest_within(value, 0, UINT8_MAX));
-    case I8:
-        EACH(int8_t, double, nearest_within(value, INT8_MIN, INT8_MAX));
-    case U16:
-        EACH(uint16_t, double, nearest_within(value, 0, UINT16_MAX));
-    case I16:
-        EACH(int16_t, double, nearest_within(value, INT16_MIN, INT16_MAX));
-    case U32:
-        EACH(uint32_t, double, nearest_within(value, 0, UINT32_MAX));
-    case I32:
-        EACH(int32_t, double, nearest_within(value, INT32_MIN, INT32_MAX));
-    case U64: /* The greatest doubles that these two types hold. */
-        EACH(uint64_t, double, nearest_within(value, 0, 0x1p64 - 2048));
-    case I64:
-        EACH(int64_t, double, nearest_within(value, -0x1p63, 0x1p63 - 1024));
+        INTEGER_TYPES(ROUND_CASE, double)
     default:
         EACH(uint16_t, double, to_half(value));
     }

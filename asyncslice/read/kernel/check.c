@@ -1,6 +1,4 @@
 /* Everything that the other stages take for granted about a plan. */
-#include <math.h>
-
 #include "intensity.h"
 #include "resample.h"
 
@@ -16,8 +14,6 @@ static bool is_shape(const int32_t shape[3]) {
     return is_within(shape[0], 1, MAX_SIDE) && is_within(shape[1], 1, MAX_SIDE) &&
            is_within(shape[2], 1, MAX_SIDE) && (int64_t)shape[1] * shape[2] <= INT32_MAX;
 }
-
-static bool fits_int32(double value) { return fabs(value) <= INT32_MAX; }
 
 bool stack_is_valid(const StackHeader *stack) {
     return is_within(stack->codec, 0, CODEC_COUNT - 1) &&
@@ -49,7 +45,7 @@ static bool elastic_is_valid(const Plan *plan, const Output *output) {
 static bool geometry_is_valid(const Plan *plan, const Output *output) {
     for (Axis axis = 0; axis < 3; axis++)
         for (int along = 0; along < 4; along++)
-            if (!fits_int32(output->matrix[axis][along]))
+            if (!(fabs(output->matrix[axis][along]) <= INT32_MAX))
                 return false;
     if (!is_shape(output->shape) || !elastic_is_valid(plan, output))
         return false;

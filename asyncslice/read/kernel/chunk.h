@@ -5,19 +5,22 @@
 
 typedef struct {
     const StackHeader *stack;
-    Codec codec;
-    const uint8_t *bytes;
-    uint8_t *decoded; /* Scratch memory, for a codec that cannot decode into the caller's rows. */
+    const uint8_t *raw; /* All of its rows, if they need no more decoding. */
+    uint8_t *scratch;   /* Its owner gives this back, even if opening fails. */
+    int64_t channel;    /* The one that was last asked for. */
     Blosc blosc;
     Delta delta;
 } Chunk;
 
-/* Takes a checked frame. Rows count through all channels, and none from `end_row` on will be asked
- * for. The chunk must be closed even if this fails. */
+INLINE Pixels tile_pixels(const StackHeader *stack) {
+    return (Pixels){NULL, type_size(stack->type), stack->tile_width,
+                    (size_t)stack->channels * stack->tile_height};
+}
+
+/* Takes a checked frame. No row from `end_row` on, counted through all channels, will be asked for.
+ */
 Status chunk_open(Chunk *chunk, const Plan *plan, const StackHeader *stack, const uint8_t *frame,
                   size_t size, int64_t end_row);
-/* Fills `view` with a region, or points it at the region until the next call. Regions must have the
- * same columns and be given the same view, unchanged, until `chunk_forget_rows`. */
-Status chunk_rows(Chunk *chunk, Region region, RowView *view);
-INLINE void chunk_forget_rows(Chunk *chunk) { delta_forget_rows(&chunk->delta); }
-void chunk_close(Chunk *chunk);
+/* Fills `view` with a region, or points it at the region until the next call. Successive regions of
+ * one channel must have the same columns and be given the same view, unchanged. */
+Status chunk_rows(Chunk *chunk, int64_t channel, Region region, RowView *view);

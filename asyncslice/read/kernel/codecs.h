@@ -18,11 +18,13 @@ size_t lz4_encode(const uint8_t *in, size_t size, size_t width, uint8_t *out, ui
 INLINE size_t lz4_bound(size_t size) { return size + size / 255 + 16; }
 INLINE size_t lz4_scratch_size(size_t size) { return 2 * (size / 8 + 16); }
 
-/* Rows of little-endian items to encode. */
+/* Rows of little-endian items. To a decoder it gives only the sizes. */
 typedef struct {
     const uint8_t *data;
     size_t item_size, width, rows;
 } Pixels;
+
+INLINE size_t pixels_size(Pixels pixels) { return pixels.item_size * pixels.width * pixels.rows; }
 
 enum { BLOSC_HEADER = 16 };
 
@@ -39,15 +41,12 @@ typedef struct {
     uint8_t *scratch;
 } Blosc;
 
-/* Whether the frame's header states these sizes. */
-bool blosc_has_sizes(const uint8_t *frame, size_t frame_size, size_t size);
-bool blosc_is_supported(const uint8_t *frame, size_t item_size);
-/* For a frame that has the right sizes and is supported. Items from `needed` on will not be asked
- * for. */
-Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t item_size, size_t needed);
+/* Items from `needed` on will not be asked for. If it leaves `block_size` 0, the frame is of a kind
+ * that the kernel does not know. Otherwise the caller provides so many bytes of `scratch`. */
+Status blosc_open(Blosc *blosc, const uint8_t *frame, size_t frame_size, Pixels expected,
+                  size_t needed);
 /* Fills `view`, or points it at rows that are there already. */
 Status blosc_rows(Blosc *blosc, Region region, size_t width, RowView *view);
-void blosc_close(Blosc *blosc);
 
 typedef struct {
     const uint8_t *frame, *next, *band_end, *above;
@@ -61,10 +60,7 @@ size_t delta_slack(size_t width);
 size_t delta_bound(Pixels pixels);
 /* Writes a frame into `out`, which holds `delta_bound` bytes, and gives its size. */
 Status delta_encode(Pixels pixels, uint8_t *out, size_t *size);
-Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
-                  size_t width, size_t rows);
-/* The region must begin at a strip. Whole strips are written, so `view` needs SLACK. The next call
- * builds on its rows, and so must be for the same columns, unless `delta_forget_rows` comes
- * between. */
-Status delta_rows(Delta *delta, Region region, RowView view);
-void delta_forget_rows(Delta *delta);
+Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, Pixels expected);
+/* The region must begin at a strip. Whole strips are written, so `view` needs SLACK. A call that
+ * `continues` builds on the rows of the last, and so must be for the same columns. */
+Status delta_rows(Delta *delta, Region region, RowView view, bool continues);

@@ -76,22 +76,16 @@ void converter_for_cast(Converter *converter, Type from, Type to, bool bypass_ca
                              .bypass_cache = bypass_cache};
 }
 
-INLINE void map_each_byte(const uint8_t *table, uint8_t *out, const uint8_t *in, size_t count) {
-    for (size_t at = 0; at < count; at++)
-        out[at] = table[in[at]];
-}
-
 /* Most of a label map is background. */
 static void map_bytes_portable(const Converter *converter, uint8_t *out, const uint8_t *in,
                                size_t count) {
     const uint8_t *table = converter->byte_table;
-    size_t at = 0;
-    for (; at + 16 <= count; at += 16)
-        if (load_u64(in + at) | load_u64(in + at + 8))
-            map_each_byte(table, out + at, in + at, 16);
+    for (size_t done = 0; done < count; done += 16)
+        if (done + 16 <= count && !(load_u64(in + done) | load_u64(in + done + 8)))
+            memset(out + done, table[0], 16);
         else
-            memset(out + at, table[0], 16);
-    map_each_byte(table, out + at, in + at, count - at);
+            for (size_t at = done, end = min64(done + 16, count); at < end; at++)
+                out[at] = table[in[at]];
 }
 
 #ifdef VECTOR_NAME
@@ -100,8 +94,10 @@ VECTOR static void map_bytes_vector(const Converter *converter, uint8_t *out, co
                                     size_t count) {
     enum { STEP = 64, VECTORS = STEP / VECTOR_SIZE };
     const uint8_t *table = converter->byte_table, *end = table + 16 * converter->byte_table_rows;
-    size_t at = 0;
-    for (; at + STEP <= count; at += STEP) {
+    if (count < STEP)
+        return map_bytes_portable(converter, out, in, count);
+    for (size_t done = 0; done < count; done += STEP) {
+        size_t at = min64(done, count - STEP); /* The last may overlap the one before. */
         Bytes labels[VECTORS], mapped[VECTORS], bits = {0};
         for (int vector = 0; vector < VECTORS; vector++) {
             bits |= labels[vector] = ((const Bytes *)(in + at))[vector];
@@ -114,7 +110,6 @@ VECTOR static void map_bytes_vector(const Converter *converter, uint8_t *out, co
         for (int vector = 0; vector < VECTORS; vector++)
             ((Bytes *)(out + at))[vector] = mapped[vector];
     }
-    map_bytes_portable(converter, out + at, in + at, count - at);
 }
 #endif
 
@@ -133,15 +128,8 @@ static Values map_classes(const Converter *converter, Values values, Block *buff
     return (Values){buffer, I64, values.count};
 }
 
-static VECTORISED(void, scale, (double *values, size_t count, double slope, double intercept),
-                  (values, count, slope, intercept)) {
-    for (size_t at = 0; at < count; at++)
-        values[at] = values[at] * slope + intercept;
-}
-
 /* NaN fails both comparisons, and so stays NaN. */
 #define NORMALIZE_EACH(T, load, keeps_zeros)                                                       \
-    const Output *output = converter->output;                                                      \
     T offset = (T)output->offset, range = (T)output->range;                                        \
     T low = (T)output->low, high = (T)output->high, stand_in = converter->zero_stand_in;           \
     for (size_t at = 0; at < count; at++) {                                                        \
@@ -152,24 +140,17 @@ static VECTORISED(void, scale, (double *values, size_t count, double slope, doub
         out[at] = !(keeps_zeros) ? value : given == 0 ? 0 : nonzero;                               \
     }
 
-static VECTORISED(void, normalize_float64, (double *out, size_t count, const Converter *converter),
-                  (out, count, converter)) {
-    bool keeps_zeros = converter->output->flags & KEEP_ZEROS;
-    NORMALIZE_EACH(double, out[at], keeps_zeros);
-}
-
 /* The two types that nearly all images have at this stage are widened in the same pass. */
-static VECTORISED(void, finish_float32,
-                  (float *restrict out, Values in, const Converter *converter),
-                  (out, in, converter)) {
+INLINE void finish_float32(float *restrict out, Values in, const Converter *converter) {
     const uint8_t *restrict bytes = in.data;
     size_t count = in.count;
     float shift = converter->shift;
-    if (!(converter->output->flags & NORMALIZE)) {
+    const Output *output = converter->output;
+    if (!(output->flags & NORMALIZE)) {
         cast(out, F32, bytes, in.type, count);
         for (size_t at = 0; at < count; at++)
             out[at] += shift;
-    } else if (converter->output->flags & KEEP_ZEROS) {
+    } else if (output->flags & KEEP_ZEROS) {
         cast(out, F32, bytes, in.type, count);
         NORMALIZE_EACH(float, out[at] + shift, true);
     } else if (in.type == I16) {
@@ -182,25 +163,28 @@ static VECTORISED(void, finish_float32,
     }
 }
 
-/* The values end in `buffer` or, if they are float32, in `floats`. */
-static Values scale_and_normalize(const Converter *converter, Values values, Block *buffer,
-                                  float *floats) {
+/* The values end in `out` or, if they are float32, in `floats`. */
+static VECTORISED(Values, scale_and_normalize,
+                  (const Converter *converter, Values values, double *restrict out, float *floats),
+                  (converter, values, out, floats)) {
     const Output *output = converter->output;
-    bool normalizes = output->flags & NORMALIZE;
+    size_t count = values.count;
+    bool normalizes = output->flags & NORMALIZE, keeps_zeros = output->flags & KEEP_ZEROS;
     bool in_float64 = normalizes ? converter->to == F64 : converter->scales_in_float64;
     if (converter->scales_in_float64 || in_float64) {
-        cast(buffer, F64, values.data, values.type, values.count);
-        values = (Values){buffer, F64, values.count};
+        cast(out, F64, values.data, values.type, count);
+        values = (Values){out, F64, count};
     }
     if (converter->scales_in_float64)
-        scale(buffer->doubles, values.count, output->slope, output->intercept);
-    if (in_float64) {
-        if (normalizes)
-            normalize_float64(buffer->doubles, values.count, converter);
-        return values;
+        for (size_t at = 0; at < count; at++)
+            out[at] = out[at] * output->slope + output->intercept;
+    if (in_float64 && normalizes) {
+        NORMALIZE_EACH(double, out[at], keeps_zeros);
     }
+    if (in_float64)
+        return values;
     finish_float32(floats, values, converter);
-    return (Values){floats, F32, values.count};
+    return (Values){floats, F32, count};
 }
 
 void convert_in_cache(const Converter *converter, uint8_t *out, const uint8_t *in, size_t count) {
@@ -215,7 +199,7 @@ void convert_in_cache(const Converter *converter, uint8_t *out, const uint8_t *i
         if (converter->output->flags & MAP_CLASSES)
             values = map_classes(converter, values, buffers);
         else
-            values = scale_and_normalize(converter, values, buffers,
+            values = scale_and_normalize(converter, values, buffers[0].doubles,
                                          converter->to == F32 ? (float *)out : buffers[1].floats);
         if (values.data != out)
             cast(out, converter->to, values.data, values.type, values.count);

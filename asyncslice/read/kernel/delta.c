@@ -1,14 +1,8 @@
 /* The delta codec. docs/store-format.md specifies the bytes. */
 #include "codecs.h"
 
-enum {
-    DELTA_HEADER = 12,
-    DELTA_BAND = 32,
-    VERSION = 1,
-    RUN = 16,
-    REPEATED_ROW = 0,
-    PACKED_ROW = 1
-};
+enum { DELTA_HEADER = 12, DELTA_BAND = 32, VERSION = 1, RUN = 16 };
+enum { REPEATED_ROW, PACKED_ROW };
 
 /* Bits per value by code, and the code that holds a number of bits. */
 static const size_t WIDTHS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 16, 16, 16};
@@ -50,8 +44,8 @@ INLINE size_t code_bytes(size_t width) { return (run_count(width) + 1) / 2; }
 size_t delta_slack(size_t width) { return 1 + code_bytes(width) * (1 + 2 * STRIP) + SLACK; }
 
 size_t delta_bound(Pixels pixels) {
-    return delta_head_size(delta_bands(pixels.rows)) +
-           pixels.item_size * pixels.width * pixels.rows + delta_slack(pixels.width);
+    return delta_head_size(delta_bands(pixels.rows)) + pixels_size(pixels) +
+           delta_slack(pixels.width);
 }
 
 /* Decoding. `above` and `out` may be the same row. */
@@ -127,14 +121,13 @@ INLINE const uint8_t *add_row(const Delta *delta, uint8_t *out, size_t item_size
     return in + strips_size(last, end) - 2 * WIDTHS[spare];
 }
 
-Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, size_t item_size,
-                  size_t width, size_t rows) {
+Status delta_open(Delta *delta, const uint8_t *frame, size_t frame_size, Pixels expected) {
+    size_t item_size = expected.item_size, width = expected.width, rows = expected.rows;
     *delta = (Delta){.frame = frame,
                      .frame_size = frame_size,
                      .item_size = item_size,
                      .width = width,
-                     .rows = rows,
-                     .row = SIZE_MAX};
+                     .rows = rows};
     if (frame_size < delta_head_size(delta_bands(rows)) || frame[1] != item_size ||
         load_u32(frame + 4) != width || load_u32(frame + 8) != rows)
         return WRONG_SIZE;
@@ -205,9 +198,8 @@ static VECTORISED(Status, decode_band, (Delta * delta, size_t first, size_t end,
                                  : decode_rows(delta, first, end, view, 2, use_vectors);
 }
 
-void delta_forget_rows(Delta *delta) { delta->row = SIZE_MAX; }
-
-Status delta_rows(Delta *delta, Region region, RowView view) {
+Status delta_rows(Delta *delta, Region region, RowView view, bool continues) {
+    delta->row = continues ? delta->row : SIZE_MAX;
     delta->column = region.column;
     delta->columns = region.columns;
     for (size_t row = region.row, end = row + region.rows, stop; row < end; row = stop) {

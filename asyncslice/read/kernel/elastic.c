@@ -54,26 +54,8 @@ void elastic_plane(Elastic *elastic, int64_t plane) {
         }
 }
 
-INLINE void displace(Elastic *elastic, const float *line, float voxel,
-                     const int64_t *restrict terms, int64_t *restrict out) {
-    int64_t width = elastic->output->shape[COLUMN];
-    float *restrict sums = memset(elastic->sums, 0, width * sizeof(float));
-    for (int x = 0; x < elastic->output->points[COLUMN]; x++) {
-        const float *restrict weights = elastic->weights[COLUMN] + x * width, value = line[x];
-        for (int64_t column = 0; column < width; column++)
-            sums[column] += weights[column] * value;
-    }
-    for (int64_t column = 0; column < width; column++) {
-        float shift = sums[column] * voxel;
-        shift = shift < -0x1p30f ? -0x1p30f : shift;
-        out[column] = terms[column] + (int32_t)(shift > 0x1p30f ? 0x1p30f : shift);
-    }
-}
-
-VECTORISED(void, elastic_row,
-           (Elastic * elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
-            int64_t *out),
-           (elastic, axis, row, fraction_bits, terms, out)) {
+VECTORISED(const float *, elastic_row, (Elastic * elastic, Axis axis, int64_t row),
+           (elastic, axis, row)) {
     const Output *output = elastic->output;
     float line[MAX_ELASTIC_POINTS] = {0};
     for (int64_t y = 0; y < output->points[ROW]; y++) {
@@ -81,5 +63,12 @@ VECTORISED(void, elastic_row,
         for (int x = 0; x < output->points[COLUMN]; x++)
             line[x] += weight * elastic->plane[axis][y][x];
     }
-    displace(elastic, line, 1 << fraction_bits, terms, out);
+    int64_t width = output->shape[COLUMN];
+    float *restrict sums = memset(elastic->sums, 0, width * sizeof(float));
+    for (int x = 0; x < output->points[COLUMN]; x++) {
+        const float *restrict weights = elastic->weights[COLUMN] + x * width, value = line[x];
+        for (int64_t column = 0; column < width; column++)
+            sums[column] += weights[column] * value;
+    }
+    return sums;
 }

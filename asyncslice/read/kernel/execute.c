@@ -68,21 +68,22 @@ static Region wanted_region(const Execution *run, int64_t channel, int64_t width
     return (Region){top, bottom - top, left, min64(round_up(right, STRIP), width) - left};
 }
 
-static Status deliver_region(Execution *run, Slice *slice, Region region, RowView view) {
-    TRY(slice_rows(slice, region, &view));
+static Status deliver_region(Execution *run, Slice *slice, int64_t channel, Region region,
+                             RowView view) {
+    TRY(slice_rows(slice, channel, region, &view));
     for (size_t at = run->finished; at < run->begun; at++)
-        if (run->states[at]->output->channel == slice->channel)
-            output_take(run->states[at], run->plan, slice->position, region, view);
+        if (run->states[at]->output->channel == channel)
+            output_take(run->states[at], slice->position, region, view);
     return OK;
 }
 
-static Status deliver_in_parts(Execution *run, Slice *slice, Region region) {
+static Status deliver_in_parts(Execution *run, Slice *slice, int64_t channel, Region region) {
     size_t stride = region.columns * type_size(slice->stack->header.type);
     int64_t at_once = max64(BYTES_AT_ONCE / stride, 1), end = region.row + region.rows;
     SCOPED uint8_t *rows = scratch_alloc(at_once * stride);
     for (; rows && region.row < end; region.row += at_once) {
         region.rows = min64(at_once, end - region.row);
-        TRY(deliver_region(run, slice, region, (RowView){rows, stride}));
+        TRY(deliver_region(run, slice, channel, region, (RowView){rows, stride}));
     }
     return rows ? OK : NO_MEMORY;
 }
@@ -90,12 +91,11 @@ static Status deliver_in_parts(Execution *run, Slice *slice, Region region) {
 /* Rows that only one box wants, as they are stored, are decoded straight into it. */
 static Status deliver_channel(Execution *run, Slice *slice, int64_t channel) {
     const StackHeader *stack = &slice->stack->header;
-    slice_begin_channel(slice, channel);
     OutputState *sole = NULL;
     Region region = wanted_region(run, channel, stack->shape[COLUMN], &sole);
     if (sole && sole->box.data && only_copies(&sole->collecting))
-        return deliver_region(run, slice, region, box_view(sole, slice->position, region));
-    return deliver_in_parts(run, slice, region);
+        return deliver_region(run, slice, channel, region, box_view(sole, slice->position, region));
+    return deliver_in_parts(run, slice, channel, region);
 }
 
 static Status deliver_tile_row(Execution *run, Slice *slice, int64_t tile_row) {

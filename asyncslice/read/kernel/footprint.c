@@ -1,6 +1,4 @@
 /* Which voxels and tiles of its stack an output touches. */
-#include <math.h>
-
 #include "resample.h"
 
 bool is_copy(const Output *output) {

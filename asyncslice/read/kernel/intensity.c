@@ -6,14 +6,14 @@
 
 /* A processor overlaps short loops better than one long chain of operations. So the costly steps
  * take a block of voxels through one loop after another. */
-enum { SUMS = 8, BLOCK = 256 };
+enum { SUM_LANES = 8, BLOCK = 256 };
 static const float TINY = 1e-7f;
 
 /* Sums run in fixed lanes, so that their order is the same with and without vectors. */
 typedef struct {
-    double sum[SUMS], squares[SUMS];
-    float min[SUMS], max[SUMS];
-    int32_t count[SUMS];
+    double sum[SUM_LANES], squares[SUM_LANES];
+    float min[SUM_LANES], max[SUM_LANES];
+    int32_t count[SUM_LANES];
 } Lanes;
 
 typedef struct {
@@ -23,7 +23,9 @@ typedef struct {
 /* Up to one voxel for each lane. Without `checks`, all count as finite. */
 INLINE void add_voxels(Lanes *restrict lanes, const float *restrict voxels, size_t count,
                        bool checks) {
-#pragma GCC unroll 1 /* Unrolled, it would not become vector code. */
+#ifndef __clang__
+#pragma GCC unroll 1 /* GCC makes vector code only of the loop, and Clang only of it unrolled. */
+#endif
     for (size_t lane = 0; lane < count; lane++) {
         bool counts = !checks || fabsf(voxels[lane]) <= FLT_MAX;
         double voxel = select_float(counts, voxels[lane], 0);
@@ -39,12 +41,12 @@ INLINE void add_voxels(Lanes *restrict lanes, const float *restrict voxels, size
 
 INLINE Lanes add_image(const Image *image, bool checks) {
     Lanes lanes = {.sum = {0}};
-    for (size_t lane = 0; lane < SUMS; lane++)
+    for (size_t lane = 0; lane < SUM_LANES; lane++)
         lanes.max[lane] = -(lanes.min[lane] = INFINITY);
-    size_t whole = image->count - image->count % SUMS;
-    for (size_t at = 0; at < whole; at += SUMS)
-        add_voxels(&lanes, image->voxels + at, SUMS, checks);
-    Lanes all = lanes;
+    size_t whole = image->count - image->count % SUM_LANES;
+    for (size_t at = 0; at < whole; at += SUM_LANES)
+        add_voxels(&lanes, image->voxels + at, SUM_LANES, checks);
+    Lanes all = lanes; /* A copy, so that the loop above keeps its lanes in registers. */
     add_voxels(&all, image->voxels + whole, image->count - whole, checks);
     return all;
 }
@@ -52,7 +54,7 @@ INLINE Lanes add_image(const Image *image, bool checks) {
 /* Nearly always every voxel is finite, which the sums then show. */
 static VECTORISED(Lanes, fill_lanes, (const Image *image), (image)) {
     Lanes lanes = add_image(image, false);
-    for (size_t lane = 0; lane < SUMS; lane++)
+    for (size_t lane = 0; lane < SUM_LANES; lane++)
         if (!isfinite(lanes.sum[lane]))
             return add_image(image, true);
     return lanes;
@@ -62,7 +64,7 @@ static Summary summarise(const Image *image) {
     Lanes lanes = fill_lanes(image);
     double sum = 0, squares = 0, count = 0;
     float min = INFINITY, max = -INFINITY;
-    for (size_t lane = 0; lane < SUMS; lane++) {
+    for (size_t lane = 0; lane < SUM_LANES; lane++) {
         sum += lanes.sum[lane];
         squares += lanes.squares[lane];
         count += lanes.count[lane];

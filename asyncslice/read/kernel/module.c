@@ -171,21 +171,19 @@ static PyObject *call_kernel(PyObject *members, Arguments given) {
     Plan plan = {.stack_count = PyList_Size(given.stacks),
                  .target_count = PyList_Size(given.targets),
                  .bypass_cache = given.bypass_cache};
-    HeldBuffers held = {
-        PyMem_Malloc((2 * plan.stack_count + plan.target_count + 5) * sizeof(Py_buffer)), 0};
-    Stack *stacks = PyMem_Malloc(plan.stack_count * sizeof(Stack));
-    Target *targets = PyMem_Malloc(plan.target_count * sizeof(Target));
+    size_t buffers = 2 * plan.stack_count + plan.target_count + 5;
+    SCOPED Py_buffer *views = scratch_alloc(buffers * sizeof *views);
+    SCOPED Stack *stacks = scratch_alloc(plan.stack_count * sizeof *stacks);
+    SCOPED Target *targets = scratch_alloc(plan.target_count * sizeof *targets);
+    if (!views || !stacks || !targets)
+        return PyErr_NoMemory();
+    HeldBuffers held = {views, 0};
     PyObject *result = NULL;
-    if (!held.views || !stacks || !targets)
-        PyErr_NoMemory();
-    else if (hold_plan(&held, &given, &plan, stacks, targets))
+    if (hold_plan(&held, &given, &plan, stacks, targets))
         result = to_python(given.only_marks ? (Result){.status = mark_chunks(&plan)}
                                             : execute_without_gil(&plan, given.decompress));
     while (held.count)
         PyBuffer_Release(held.views + --held.count);
-    PyMem_Free(held.views);
-    PyMem_Free(stacks);
-    PyMem_Free(targets);
     return result;
 }
 

@@ -18,7 +18,7 @@
 #define crc32c_u64 __builtin_aarch64_crc32cx
 #endif
 
-/* Every processor has NEON, but Armv8.0 leaves out CRC if it likes. All of Apple's have it. */
+/* Every processor has NEON, but CRC is optional in Armv8.0. All of Apple's have it. */
 INLINE bool has_vectors(void) {
 #if defined(__ARM_FEATURE_CRC32) || defined(__APPLE__)
     return true;

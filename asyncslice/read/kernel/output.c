@@ -22,33 +22,21 @@ static Status begin_image(OutputState *state) {
     return state->image.voxels ? OK : NO_MEMORY;
 }
 
-/* The bytes before a box's first voxel, from the start of its strip. */
-static size_t box_lead(const OutputState *state) {
-    return state->footprint->first[COLUMN] % STRIP * type_size(state->box.type);
-}
-
 /* Rows are an odd number of cache lines apart, or a column's voxels would evict each other. The
  * samplers load one voxel beyond the footprint on each axis. */
 static Status begin_box(OutputState *state, Type type) {
     const int64_t *count = state->footprint->count;
-    int64_t columns = round_up(state->footprint->first[COLUMN] % STRIP + count[COLUMN], STRIP);
+    int64_t lead = state->footprint->first[COLUMN] % STRIP; /* From the start of its strip. */
+    int64_t columns = round_up(lead + count[COLUMN], STRIP);
     int64_t size = type_size(type),
             row = (round_up(columns * size, CACHE_LINE) | CACHE_LINE) / size;
     int64_t slice = row * count[ROW], next_slice = count[SLICE] > 1 ? slice : 0;
     if (slice > INT32_MAX || slice * (count[SLICE] + 2) > INT32_MAX)
         return NO_MEMORY;
-    uint8_t *memory = scratch_alloc((slice * count[SLICE] + next_slice + row) * size);
-    if (!memory)
+    if (!(state->box_memory = scratch_alloc((slice * count[SLICE] + next_slice + row) * size)))
         return NO_MEMORY;
-    state->box = (Box){.data = memory, .type = type, .row_stride = row, .slice_stride = next_slice};
-    state->box.data += box_lead(state);
+    state->box = (Box){state->box_memory + lead * size, type, row, .slice_stride = next_slice};
     return OK;
-}
-
-static void release_box(OutputState *state) {
-    if (state->box.data)
-        scratch_free(state->box.data - box_lead(state));
-    state->box.data = NULL;
 }
 
 RowView box_view(const OutputState *state, int64_t position, Region region) {
@@ -126,7 +114,7 @@ static Type convert_before_sampling(OutputState *state, const Plan *plan, Type k
 /* Splits the converter, which so far starts from the stack's type, and gives the box's type. */
 static Type split_converter(OutputState *state, const Plan *plan) {
     int32_t flags = state->output->flags;
-    Type stored = state->converter.from, voting = stored == U8 ? U8 : I64;
+    Type stored = state->stored, voting = stored == U8 ? U8 : I64;
     if (flags & NEAREST)
         return convert_after_sampling(state, plan, stored, stored);
     if (flags & BY_CLASS && flags & MAP_WINNER)
@@ -135,16 +123,13 @@ static Type split_converter(OutputState *state, const Plan *plan) {
         return convert_before_sampling(state, plan, class_type(&state->converter));
     if (flags & KEEP_ZEROS)
         return convert_before_sampling(state, plan, F32);
-    return convert_after_sampling(state, plan,
-                                  stored == U16   ? U16
-                                  : stored <= I16 ? I16
-                                                  : F32,
-                                  F32);
+    Type interpolated = stored == U16 ? U16 : stored <= I16 ? I16 : F32;
+    return convert_after_sampling(state, plan, interpolated, F32);
 }
 
 Status output_begin(OutputState *state, const Plan *plan) {
     const Output *output = state->output;
-    Type stored = plan->stacks[output->stack].header.type;
+    Type stored = state->stored = plan->stacks[output->stack].header.type;
     if (has_steps(plan, output)) {
         converter_init(&state->converter, plan, output, stored, F32, false);
         state->converter.zero_stand_in = 0x1p-60f; /* Or it would count as 0 after the steps. */
@@ -202,9 +187,7 @@ static void collect_rows(OutputState *state, int64_t position, Region part, RowV
     foreground_add(&state->box, position, part, into);
 }
 
-void output_take(OutputState *state, const Plan *plan, int64_t position, Region region,
-                 RowView view) {
-    const StackHeader *stack = &plan->stacks[state->output->stack].header;
+void output_take(OutputState *state, int64_t position, Region region, RowView view) {
     Region part = state->region;
     int64_t end = min64(region.row + region.rows, part.row + part.rows);
     part.row = max64(region.row, part.row);
@@ -212,7 +195,7 @@ void output_take(OutputState *state, const Plan *plan, int64_t position, Region 
     if (part.rows <= 0)
         return;
     view.data += (part.row - region.row) * view.stride +
-                 (part.column - region.column) * type_size(stack->type);
+                 (part.column - region.column) * type_size(state->stored);
     if (state->box.data)
         collect_rows(state, position, part, view);
     else
@@ -237,12 +220,12 @@ Status output_finish(OutputState *state, const Plan *plan) {
     if (state->box.data)
         TRY(resample(plan, output, state->footprint, &state->box, &state->converter,
                      &state->destination));
-    release_box(state);
+    scratch_free(state->box_memory); /* The steps may need as much again. */
+    state->box_memory = NULL;
     return state->image.voxels ? finish_image(state, plan) : OK;
 }
 
 void output_release(OutputState *state) {
-    release_box(state);
+    scratch_free(state->box_memory);
     scratch_free(state->image.voxels);
-    state->image.voxels = NULL;
 }

@@ -13,7 +13,9 @@ typedef struct {
     /* Between the stack and the box, and on the way to the destination. One of them only casts. */
     Converter collecting, converter;
     Destination destination;
-    Box box;     /* Without data for a copy. */
+    Type stored;
+    Box box; /* Without data for a copy. */
+    uint8_t *box_memory;
     Image image; /* Without voxels unless there are intensity steps. */
     /* For a copy, the indices on each axis of the output that lie within the stack. */
     int64_t first[3], end[3];
@@ -24,8 +26,7 @@ Status output_begin(OutputState *state, const Plan *plan);
 /* Where the box holds a region of a slice. The region may be widened to whole strips. */
 RowView box_view(const OutputState *state, int64_t position, Region region);
 /* Takes its part of some rows of the output's channel, which span the columns of its `region`. */
-void output_take(OutputState *state, const Plan *plan, int64_t position, Region region,
-                 RowView view);
+void output_take(OutputState *state, int64_t position, Region region, RowView view);
 Status output_finish(OutputState *state, const Plan *plan);
-/* Any state may be released, any number of times. */
+/* For every state that has begun, even if that failed. */
 void output_release(OutputState *state);

@@ -1,18 +1,6 @@
 /* Turns the coordinates of a line into indices and fractions, a vector at a time. */
 #include "points.h"
 
-/* One axis of a line, from some point on. */
-typedef struct {
-    const uint32_t *terms;
-    uint32_t base;
-    int32_t last, fraction_mask;
-} LineAxis;
-
-INLINE LineAxis line_axis(const Line *line, Axis axis, size_t first) {
-    return (LineAxis){line->terms[axis] + first, line->base[axis], line->last[axis],
-                      line->fraction_masks[axis]};
-}
-
 /* Spelt out as vectors, since Clang would take most of these points one by one. */
 INLINE void find_coordinates(Integers *out, LineAxis along, size_t at, bool clamps) {
     Integers values = (Integers)(*(const Unsigneds *)(along.terms + at) + along.base);
@@ -31,29 +19,28 @@ INLINE void store_fractions(float *out, const Integers *coordinates, int32_t mas
 INLINE bool ends_in_box(const Line *line, size_t first, size_t count, bool planar) {
     bool inside = line->straight;
     for (Axis axis = planar ? ROW : SLICE; axis < 3; axis++) {
-        LineAxis along = line_axis(line, axis, first);
-        inside &= (along.terms[0] + along.base <= (uint32_t)along.last) &
-                  (along.terms[count - 1] + along.base <= (uint32_t)along.last);
+        LineAxis along = line->axes[axis];
+        inside &= (along.terms[first] + along.base <= (uint32_t)along.last) &
+                  (along.terms[first + count - 1] + along.base <= (uint32_t)along.last);
     }
     return inside;
 }
 
 INLINE void find_each(Points *restrict points, const Box *box, const Line *line, size_t first,
                       size_t from, size_t end, bool planar, bool with_fractions, bool clamps) {
-    LineAxis z = line_axis(line, SLICE, first), y = line_axis(line, ROW, first),
-             x = line_axis(line, COLUMN, first);
+    LineAxis z = line->axes[SLICE], y = line->axes[ROW], x = line->axes[COLUMN];
     int32_t bits = line->fraction_bits;
     int32_t slice_stride = box->slice_stride, row_stride = box->row_stride;
     float unit = line->unit;
     for (size_t at = from; at < end; at += LANES) {
         Integers slices, rows, columns;
-        find_coordinates(&rows, y, at, clamps);
-        find_coordinates(&columns, x, at, clamps);
+        find_coordinates(&rows, y, first + at, clamps);
+        find_coordinates(&columns, x, first + at, clamps);
         Integers indices = (rows >> bits) * row_stride + (columns >> bits);
         if (planar) {
             indices += (int32_t)(z.base >> bits) * slice_stride;
         } else {
-            find_coordinates(&slices, z, at, clamps);
+            find_coordinates(&slices, z, first + at, clamps);
             indices += (slices >> bits) * slice_stride;
         }
         *(Integers *)(points->indices + at) = indices;

@@ -17,9 +17,8 @@ typedef struct {
     Line line;
     RowBuffer buffer;
     Span *spans;
-    /* For an elastic row: its columns' displaced terms, and which of them lie out of bounds. */
+    /* For an elastic row: its displacement, and which columns lie out of bounds. */
     Elastic elastic;
-    int64_t *displaced;
     uint8_t *outside;
 } Resampler;
 
@@ -32,10 +31,10 @@ INLINE void start_row(Resampler *resampler, int64_t row) {
     for (Axis axis = 0; axis < 3; axis++) {
         int64_t base = row_base(resampler, axis, row) - resampler->origin[axis];
         if (axis == SLICE && !resampler->crosses_slices)
-            base = clamp(base, 0, line->last[axis]);
-        line->base[axis] = (uint32_t)base;
+            base = clamp(base, 0, line->axes[axis].last);
+        line->axes[axis].base = (uint32_t)base;
     }
-    bool between_slices = line->base[SLICE] & line->fraction_masks[SLICE];
+    bool between_slices = line->axes[SLICE].base & line->axes[SLICE].fraction_mask;
     line->planar = !resampler->crosses_slices && !between_slices;
 }
 
@@ -65,15 +64,21 @@ static void write_straight_rows(Resampler *resampler, int32_t plane, Span rows) 
     }
 }
 
-static VECTORISED(void, mark_outside, (const Resampler *resampler, Axis axis, int64_t base),
-                  (resampler, axis, base)) {
-    const int64_t *restrict terms = resampler->displaced;
-    uint32_t *restrict short_terms = resampler->line.terms[axis];
+static VECTORISED(void, displace, (Resampler * resampler, Axis axis, int64_t row),
+                  (resampler, axis, row)) {
+    const float *restrict shifts = elastic_row(&resampler->elastic, axis, row);
+    const int64_t *restrict terms = resampler->terms.columns[axis];
+    int64_t base = row_base(resampler, axis, row);
+    float voxel = 1 << resampler->line.fraction_bits;
+    uint32_t *restrict short_terms = resampler->line.axes[axis].terms;
     uint8_t *restrict outside = resampler->outside;
     int64_t low = resampler->bounds.low[axis] - base, high = resampler->bounds.high[axis] - base;
     for (int64_t column = 0, width = resampler->width; column < width; column++) {
-        short_terms[column] = (uint32_t)terms[column];
-        outside[column] |= (terms[column] < low) | (terms[column] > high);
+        float shift = shifts[column] * voxel;
+        shift = shift < -0x1p30f ? -0x1p30f : shift;
+        int64_t term = terms[column] + (int32_t)(shift > 0x1p30f ? 0x1p30f : shift);
+        short_terms[column] = (uint32_t)term;
+        outside[column] |= (term < low) | (term > high);
     }
 }
 
@@ -84,12 +89,11 @@ static int64_t next_mark(const Resampler *resampler, int64_t from, int mark) {
 
 static void write_elastic_row(Resampler *resampler, int64_t row) {
     start_row(resampler, row);
-    memset(resampler->outside, 0, resampler->width);
-    for (Axis axis = resampler->output->flags & NEIGHBOURS ? ROW : SLICE; axis < 3; axis++) {
-        elastic_row(&resampler->elastic, axis, row, resampler->line.fraction_bits,
-                    resampler->terms.columns[axis], resampler->displaced);
-        mark_outside(resampler, axis, row_base(resampler, axis, row));
-    }
+    int64_t slice = row_base(resampler, SLICE, row);
+    bool misses = slice < resampler->bounds.low[SLICE] || slice > resampler->bounds.high[SLICE];
+    memset(resampler->outside, misses && !resampler->crosses_slices, resampler->width);
+    for (Axis axis = resampler->crosses_slices ? SLICE : ROW; axis < 3; axis++)
+        displace(resampler, axis, row);
     for (int64_t column = 0, end; column < resampler->width; column = end) {
         int64_t first = next_mark(resampler, column, 0);
         end = next_mark(resampler, first, 1);
@@ -137,20 +141,19 @@ static VECTORISED(void, list_terms,
         terms[index] = progression.step ? term_at(progression, index) : first;
 }
 
-/* A column has a long term and a short one for each axis, a displaced term and a mark. A row has
+/* A column has a long term and a short one for each axis, and a mark. A row has
  * a long term for each axis, and a span. */
-enum { BYTES_PER_COLUMN = 3 * (8 + 4) + 8 + 1, BYTES_PER_ROW = 3 * 8 + sizeof(Span) };
+enum { BYTES_PER_COLUMN = 3 * (8 + 4) + 1, BYTES_PER_ROW = 3 * 8 + sizeof(Span) };
 
 static void fill_terms(Resampler *resampler, void *memory) {
     int64_t width = resampler->width, height = resampler->output->shape[ROW];
-    int64_t *of_columns = memory, *of_rows = of_columns + 4 * width;
-    resampler->displaced = of_columns + 3 * width;
+    int64_t *of_columns = memory, *of_rows = of_columns + 3 * width;
     resampler->spans = (Span *)(of_rows + 3 * height);
     uint32_t *shorts = (uint32_t *)(resampler->spans + height);
     resampler->outside = (uint8_t *)(shorts + 3 * width);
     for (Axis axis = 0; axis < 3; axis++) {
         int64_t *terms = resampler->terms.columns[axis] = of_columns + axis * width;
-        uint32_t *short_terms = resampler->line.terms[axis] = shorts + axis * width;
+        uint32_t *short_terms = resampler->line.axes[axis].terms = shorts + axis * width;
         resampler->terms.rows[axis] = of_rows + axis * height;
         list_terms(resampler->terms.rows[axis], resampler->output, resampler->line.fraction_bits,
                    axis, ROW);
@@ -173,8 +176,8 @@ static void place_box(Resampler *resampler, const Footprint *footprint) {
         bool averages = interpolates && resampler->output->flags & AREA;
         int32_t to_centre = interpolates && !averages ? voxel / 2 : 0;
         resampler->origin[axis] = footprint->first[axis] * voxel + to_centre;
-        line->last[axis] = (footprint->count[axis] - (averages ? 0 : 1)) * voxel;
-        line->fraction_masks[axis] = interpolates ? voxel - 1 : 0;
+        line->axes[axis].last = (footprint->count[axis] - (averages ? 0 : 1)) * voxel;
+        line->axes[axis].fraction_mask = interpolates ? voxel - 1 : 0;
         if (resampler->crosses_slices)
             line->ahead +=
                 llrint(PLANES_AHEAD * resampler->output->matrix[axis][SLICE] + 0.5) * strides[axis];

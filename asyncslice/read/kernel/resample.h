@@ -123,16 +123,19 @@ Status resample(const Plan *plan, const Output *output, const Footprint *footpri
 
 enum { LINE_BLOCK = 512 };
 
-/* Points in a box: on each axis `terms[i] + base`, held within 0 and `last`. In a `planar` line
- * all points lie on the slice of `base`, and in a `straight` one each axis's terms only rise or
- * only fall. The terms must be followed by SLACK. */
+/* Points along one axis of a box: `terms[i] + base`, held within 0 and `last`. The terms must be
+ * followed by SLACK. */
 typedef struct {
-    uint32_t *terms[3];
-    uint32_t base[3];
-    int32_t last[3];
+    uint32_t *terms, base;
+    int32_t last, fraction_mask; /* That is 0 on an axis that takes the nearest voxel. */
+} LineAxis;
+
+/* In a `planar` line all points lie on the slice of `base`, and in a `straight` one each axis's
+ * terms only rise or only fall. */
+typedef struct {
+    LineAxis axes[3];
     int fraction_bits;
-    int32_t fraction_masks[3]; /* 0 on an axis that takes the nearest voxel. */
-    float unit;                /* What a coordinate of 1 is worth, in voxels. */
+    float unit; /* What a coordinate of 1 is worth, in voxels. */
     bool planar, straight;
     int64_t ahead; /* From a point to about its like a few planes on, in items of the box; or 0. */
     /* For sampling by area: the footprint's reach, whether the line stays in one row of the stack,
@@ -178,6 +181,5 @@ float elastic_reach(const Plan *plan, const Output *output, Axis axis);
 void elastic_init(Elastic *elastic, const Plan *plan, const Output *output, float *memory);
 size_t elastic_size(const Output *output);
 void elastic_plane(Elastic *elastic, int64_t plane);
-/* Writes `terms` plus the displacements along `axis` of a row of the current plane. */
-void elastic_row(Elastic *elastic, Axis axis, int64_t row, int fraction_bits, const int64_t *terms,
-                 int64_t *out);
+/* The displacements along `axis` of a row of the current plane, in voxels, until the next call. */
+const float *elastic_row(Elastic *elastic, Axis axis, int64_t row);

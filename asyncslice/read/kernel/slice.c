@@ -8,15 +8,17 @@ enum { CHECKSUM_SIZE = 4 };
 
 Status slice_open(Slice *slice, const Plan *plan, const Stack *stack, int64_t position) {
     int64_t rows = tile_rows(&stack->header), columns = tile_columns(&stack->header);
+    size_t size = columns * sizeof(Chunk) + rows * columns;
     *slice = (Slice){.plan = plan,
                      .stack = stack,
                      .position = position,
                      .tile_rows = rows,
                      .tile_columns = columns,
-                     .chunks = scratch_alloc(columns * sizeof(Chunk) + rows * columns)};
+                     .chunks = scratch_alloc(size)};
     if (!slice->chunks)
         return NO_MEMORY;
-    slice->wanted = memset(slice->chunks + columns, 0, rows * columns);
+    memset(slice->chunks, 0, size);
+    slice->wanted = (uint8_t *)(slice->chunks + columns);
     return OK;
 }
 
@@ -60,8 +62,7 @@ static Status read_range(Slice *slice, uint64_t offset, size_t size) {
 /* No codec doubles its input, so a greater size is refused before memory is taken for it. */
 static Status allocate_chunks(Slice *slice) {
     const StackHeader *stack = &slice->stack->header;
-    size_t decoded_size =
-        type_size(stack->type) * stack->channels * stack->tile_height * stack->tile_width;
+    size_t decoded_size = pixels_size(tile_pixels(stack));
     size_t total = stack->codec == DELTA ? delta_slack(stack->tile_width) : 0;
     for (int64_t tile = 0; tile < tile_count(slice); tile++) {
         if (!slice->wanted[tile])
@@ -106,17 +107,9 @@ static bool is_wanted(const Slice *slice, int64_t column) {
     return slice->wanted[slice->tile_row * slice->tile_columns + column];
 }
 
-static void close_tile_row(Slice *slice) {
-    for (int64_t column = 0; column < slice->end_column; column++)
-        if (is_wanted(slice, column))
-            chunk_close(slice->chunks + column);
-    slice->end_column = 0;
-}
-
 Status slice_open_tile_row(Slice *slice, int64_t tile_row, int64_t end_row) {
     if (slice->stack->header.codec == VOXELS)
         return OK;
-    close_tile_row(slice);
     slice->tile_row = tile_row;
     for (int64_t column = 0; column < slice->tile_columns; column++) {
         if (!is_wanted(slice, column))
@@ -124,19 +117,12 @@ Status slice_open_tile_row(Slice *slice, int64_t tile_row, int64_t end_row) {
         ChunkEntry entry = tile_entry(slice, tile_row * slice->tile_columns + column);
         size_t size = entry.size - CHECKSUM_SIZE;
         TRY(check_frame(slice->next, size, entry.checksum));
-        slice->end_column = column + 1;
+        scratch_free(slice->chunks[column].scratch); /* That of the tile above. */
         TRY(chunk_open(slice->chunks + column, slice->plan, &slice->stack->header, slice->next,
                        size, end_row));
         slice->next += entry.size;
     }
     return OK;
-}
-
-void slice_begin_channel(Slice *slice, int64_t channel) {
-    slice->channel = channel;
-    for (int64_t column = 0; column < slice->end_column; column++)
-        if (is_wanted(slice, column))
-            chunk_forget_rows(slice->chunks + column);
 }
 
 INLINE void gather(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t count,
@@ -148,10 +134,10 @@ INLINE void gather(uint8_t *out, const uint8_t *in, ptrdiff_t stride, ptrdiff_t 
             memcpy(out + item * item_size, in + item * stride, item_size);
 }
 
-static void array_rows(const Slice *slice, Region region, RowView view) {
+static void array_rows(const Slice *slice, int64_t channel, Region region, RowView view) {
     const Stack *stack = slice->stack;
     const ptrdiff_t *strides = stack->strides;
-    const uint8_t *in = stack->data + slice->channel * strides[0] + slice->position * strides[1] +
+    const uint8_t *in = stack->data + channel * strides[0] + slice->position * strides[1] +
                         region.row * strides[2] + region.column * strides[3];
     for (int64_t row = 0; row < region.rows; row++)
         FOR_SIZE(type_size(stack->header.type), gather, view.data + row * view.stride,
@@ -173,16 +159,15 @@ static VECTORISED(void, copy_rows, (RowView to, RowView from, int64_t rows, size
     }
 }
 
-Status slice_rows(Slice *slice, Region region, RowView *view) {
+Status slice_rows(Slice *slice, int64_t channel, Region region, RowView *view) {
     const StackHeader *stack = &slice->stack->header;
     if (stack->codec == VOXELS) {
-        array_rows(slice, region, *view);
+        array_rows(slice, channel, region, *view);
         return OK;
     }
     int64_t width = stack->tile_width, end = region.column + region.columns;
     size_t item_size = type_size(stack->type);
-    Region part = {.row = region.row + (slice->channel - slice->tile_row) * stack->tile_height,
-                   .rows = region.rows};
+    Region part = {.row = region.row - slice->tile_row * stack->tile_height, .rows = region.rows};
     for (int64_t column = region.column / width; column * width < end; column++) {
         if (!is_wanted(slice, column))
             continue;
@@ -191,7 +176,7 @@ Status slice_rows(Slice *slice, Region region, RowView *view) {
         part.columns = min64(end, (column + 1) * width) - left;
         uint8_t *out = view->data + (left - region.column) * item_size;
         RowView rows = {out, view->stride};
-        TRY(chunk_rows(slice->chunks + column, part, &rows));
+        TRY(chunk_rows(slice->chunks + column, channel, part, &rows));
         if (part.columns == region.columns)
             *view = rows;
         else if (rows.data != out)
@@ -201,7 +186,8 @@ Status slice_rows(Slice *slice, Region region, RowView *view) {
 }
 
 void slice_close(Slice *slice) {
-    close_tile_row(slice);
+    for (int64_t column = 0; slice->chunks && column < slice->tile_columns; column++)
+        scratch_free(slice->chunks[column].scratch);
     scratch_free(slice->bytes);
     scratch_free(slice->chunks);
 }

@@ -23,29 +23,20 @@ StepFunction find_step(uint32_t kind) {
     return NULL;
 }
 
-static VECTORISED(void, mark_zeros,
-                  (uint8_t *restrict zeros, const float *restrict voxels, size_t count),
-                  (zeros, voxels, count)) {
-    for (size_t at = 0; at < count; at++)
-        zeros[at] = voxels[at] == 0;
-}
-
-static VECTORISED(void, restore_zeros,
-                  (float *restrict voxels, const uint8_t *restrict zeros, size_t count),
-                  (voxels, zeros, count)) {
-    for (size_t at = 0; at < count; at++)
-        voxels[at] = select_float(zeros[at], 0, voxels[at]);
-}
-
-Status apply_steps(Image *image, const Step *steps, int32_t count, bool keeps_zeros) {
+VECTORISED(Status, apply_steps, (Image * image, const Step *steps, int32_t count, bool keeps_zeros),
+           (image, steps, count, keeps_zeros)) {
     size_t marked = keeps_zeros ? image->count : 0;
     SCOPED uint8_t *zeros = scratch_alloc(marked);
     if (!zeros)
         return NO_MEMORY;
-    mark_zeros(zeros, image->voxels, marked);
+    float *voxels = image->voxels;
+    for (size_t at = 0; at < marked; at++)
+        zeros[at] = voxels[at] == 0;
     for (const Step *step = steps; step < steps + count; step++)
         if (step->kind != SKIP)
             TRY(find_step(step->kind)(image, step));
-    restore_zeros(image->voxels, zeros, marked);
+    voxels = image->voxels;
+    for (size_t at = 0; at < marked; at++)
+        voxels[at] = select_float(zeros[at], 0, voxels[at]);
     return OK;
 }

@@ -40,13 +40,13 @@ typedef int32_t Integers OF_SIZE(VECTOR_SIZE);
 typedef uint32_t Unsigneds OF_SIZE(VECTOR_SIZE);
 typedef float Floats OF_SIZE(VECTOR_SIZE);
 
-/* A VECTOR function may run only if `use_vectors`. CHOOSE calls name_vector or name_portable. */
 #if defined(__x86_64__)
 #include "avx2.h"
 #elif defined(__aarch64__)
 #include "neon.h"
 #endif
 
+/* A VECTOR function may run only if `use_vectors`. CHOOSE calls name_vector or name_portable. */
 #ifdef VECTOR_NAME
 #define CHOOSE(name, ...) (use_vectors ? name##_vector(__VA_ARGS__) : name##_portable(__VA_ARGS__))
 #else
