@@ -198,6 +198,16 @@ def frame_seeds():
         yield f"frame-{dtype}-{compression}-{draw.__name__}", seed(stacks, outputs)
 
 
+def lz4_seeds():
+    """One short LZ4 stream that is cut off at each byte, and one with too few block offsets."""
+    stream = b"\xff\x01" + bytes(range(16)) + b"\x03\x00\x19" + b"\x40last"
+    shape = 1, 1, 2, 32
+    for size, block_size in *((size, 64) for size in range(len(stream) + 1)), (0, 1):
+        header = struct.pack("<4B5I", 2, 1, 33, 1, 64, block_size, 24 + size, 20, size)
+        stacks = [recipe(Codec.BLOSC, TYPES[0], header + stream[:size], shape, flags=IS_FRAME)]
+        yield f"lz4-{size}-{block_size}", seed(stacks, [plain_outputs(1, shape[1:], TYPES[0])])
+
+
 def edge_seeds():
     """Tiles that are very large or small, that do not compress, or that cannot be read."""
     for dtype, codec in itertools.product(TYPES[:3:2], (Codec.BLOSC, Codec.DELTA)):
@@ -218,6 +228,6 @@ if __name__ == "__main__":
     blosc.use_threads = False  # They write blocks in no fixed order.
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for seeds in plan_seeds, cast_seeds, sample_seeds, frame_seeds, edge_seeds:
+    for seeds in plan_seeds, cast_seeds, sample_seeds, frame_seeds, edge_seeds, lz4_seeds:
         for name, data in seeds():
             (folder / name).write_bytes(data)
