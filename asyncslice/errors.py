@@ -1,6 +1,8 @@
 """The errors and the warning that this package raises on purpose."""
 
 import re
+import sys
+import warnings
 
 # What a terminal acts on or cannot encode: control codes, line and paragraph separators, the marks
 # that reorder text, and the surrogates that stand for the undecodable bytes of a path.
@@ -65,3 +67,11 @@ class UsageError(AsyncSliceError, ValueError):
 
 class AsyncSliceWarning(_Printable, UserWarning):
     """The result is right, but something deserves attention."""
+
+
+def warn(message: str) -> None:
+    """Issue an `AsyncSliceWarning` at the line that called this package, however deep it is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == __package__:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, AsyncSliceWarning, stacklevel=level)

@@ -3,7 +3,6 @@
 import errno
 import os
 import time
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
@@ -21,7 +20,7 @@ from asyncslice.discovery.discover import absolute, parse_labels
 from asyncslice.discovery.frames import parse_frames, parse_label_frame
 from asyncslice.discovery.patterns import as_texts, parse_patterns
 from asyncslice.discovery.walk import broken_link
-from asyncslice.errors import AsyncSliceWarning, ConversionError, UsageError
+from asyncslice.errors import ConversionError, UsageError, warn
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.folder import StoreFolder
 from asyncslice.store.tiles import DEFAULT_CHUNKS, parse_chunks
@@ -142,7 +141,7 @@ def convert(
     summary = run.summary(started)
     skipped = [str(failure_error(summary.failures))] if summary.failures and not dry_run else []
     for message in summary.warnings + skipped:
-        warnings.warn(message, AsyncSliceWarning, stacklevel=2)
+        warn(message)
     return summary
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from asyncslice.dataset.columns import Column
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.dataset.options import LargestSize, Options
 from asyncslice.dataset.windows import Windows, slice_keys
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.sources.agreement import check_kinds, require_same
 from asyncslice.sources.concat import ConcatSource, Part
 
@@ -144,9 +143,7 @@ def _warn_of_replaced_attribute(parts: Sequence[Part]) -> None:
             own = part.source.facts(patient).attributes.get("dataset")
             # That of an inner concat lives on in the ids.
             if own is not None and own not in part.source.id_parts(patient)[:-1]:
-                warnings.warn(
+                warn(
                     f"{part.title} has an attribute 'dataset' of its own, such as {own!r}, which "
-                    "its name replaces. Rename that column to keep it.",
-                    AsyncSliceWarning,
-                    stacklevel=3,
+                    "its name replaces. Rename that column to keep it."
                 )

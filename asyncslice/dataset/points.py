@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -15,7 +14,7 @@ from asyncslice.checks import listing, one_of, require_known
 from asyncslice.dataset.columns import Column
 from asyncslice.dataset.slice_table import patient_numbers
 from asyncslice.dataset.windows import Windows, require_count, require_slices
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
 from asyncslice.sources.base import Source
@@ -45,7 +44,7 @@ def point_windows(
         )
         if len(strangers) == len(patients):
             raise UsageError(text)
-        warnings.warn(text, AsyncSliceWarning, stacklevel=3)
+        warn(text)
     kept = np.flatnonzero(np.isin(patients, slices.distinct_patients))
     require_count(len(kept), "points", "Split the table.")
     patients, points = patients[kept].astype(np.int32), rows.points(kept)
@@ -79,7 +78,7 @@ class _Rows:
             self.name, self._lines = str(path), read.lines
             cells = {**read.columns, column_name(ids): read.patients}
             for text in (*read.notes, *read.warnings):
-                warnings.warn(text, AsyncSliceWarning, stacklevel=4)
+                warn(text)
         else:
             rows = list(table) if isinstance(table, Iterable) else []
             if not rows or not all(isinstance(row, Mapping) for row in rows):

@@ -1,6 +1,5 @@
 """Reading the attributes of single slices from a CSV file."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from asyncslice.checks import listing
 from asyncslice.dataset.columns import Column, find_rows
 from asyncslice.dataset.recipe import INSTANCE_NUMBER
 from asyncslice.dataset.windows import Windows, slice_keys
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.grid import Array
 from asyncslice.order.epoch import group_by
 from asyncslice.sources.base import Source
@@ -81,7 +80,7 @@ def join_slice_table(source: Source, windows: Windows, path: Path) -> Windows:
                 f"{slices[row]} of {table.patients[row]!r} different values. Keep one row for it."
             )
     for text in (*table.notes, *table.warnings, *problems):
-        warnings.warn(text, AsyncSliceWarning, stacklevel=3)
+        warn(text)
     rows = find_rows(keys, held)
     listed = windows.take(rows >= 0)
     added = {name: Column.of(column).take(rows[rows >= 0]) for name, column in columns.items()}

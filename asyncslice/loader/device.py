@@ -1,7 +1,6 @@
 """Pinning batches and copying them to a device."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from asyncslice.engine.tree import map_leaves
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 
 
 def check_device(device: Any) -> torch.device:
@@ -47,8 +46,7 @@ class DeviceTransfer:
         elif pin_memory and torch.cuda.is_available():
             self.pin = _pinner(_with_index(torch.device("cuda")))
         elif pin_memory:
-            message = "pin_memory=True has no effect, because there is no CUDA device."
-            warnings.warn(message, AsyncSliceWarning, stacklevel=5)
+            warn("pin_memory=True has no effect, because there is no CUDA device.")
 
     def start(self, batch: Any) -> tuple[Any, Any]:
         """Begin the copy. Give the result to `finish`."""

@@ -1,7 +1,6 @@
 """Checking the loader's arguments, which exclude each other as torch's DataLoader's do."""
 
 import multiprocessing
-import warnings
 from numbers import Real
 from typing import Any
 
@@ -10,7 +9,7 @@ import loky.backend
 from asyncslice.checks import listing, whole_number
 from asyncslice.dataset.dataset import SliceDataset
 from asyncslice.engine.segments import memfd_is_usable
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.loader.user_sampler import UserSampler
 from asyncslice.sampling.base import EpochSampler, SeededSampler
 from asyncslice.sampling.shuffles import ExactShuffle, Unshuffled, WindowShuffle
@@ -21,11 +20,9 @@ Sharing = tuple[int | None, int | None, int | None, bool]
 
 def warn_of_own_getitem(dataset: SliceDataset) -> None:
     if type(dataset).__getitem__ is not SliceDataset.__getitem__:
-        warnings.warn(
+        warn(
             f"AsyncSliceLoader reads whole batches and never calls {type(dataset).__name__}."
-            "__getitem__, so its changes to samples are left out. Make them with dataset.map.",
-            AsyncSliceWarning,
-            stacklevel=3,
+            "__getitem__, so its changes to samples are left out. Make them with dataset.map."
         )
 
 

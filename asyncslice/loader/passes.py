@@ -2,13 +2,12 @@
 
 import copy
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asyncslice.engine.failure import Failure
-from asyncslice.errors import AsyncSliceError, AsyncSliceWarning, WorkerError
+from asyncslice.errors import AsyncSliceError, WorkerError, warn
 from asyncslice.loader.order import Draw, Order, Progress
 from asyncslice.loader.prefetch import Prefetcher
 
@@ -108,7 +107,7 @@ class Pass:
 
     def _take(self, draw: Draw, outcome: Any) -> Any:
         while notices := self._engine.scheduler.notices:
-            warnings.warn(notices.popleft(), AsyncSliceWarning, stacklevel=4)
+            warn(notices.popleft())
         self._prefetcher.take()
         self._waiting_since = None
         self._order.commit(self._progress)

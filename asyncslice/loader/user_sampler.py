@@ -4,14 +4,13 @@ import base64
 import copy
 import itertools
 import sys
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from asyncslice.checks import sample_indices
 from asyncslice.engine.seeding import borrowed_globals, seed_globals
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.order.epoch import Epoch, Ranks
 from asyncslice.order.keyed_random import digest
 from asyncslice.sampling.base import Checkpoint, EpochSampler, blank_checkpoint
@@ -113,12 +112,10 @@ class UserSampler(EpochSampler):
     def _check_repeat(self, checksum: int, start: Checkpoint, alone: bool) -> None:
         differs = start["checksum"] not in (None, checksum)
         if differs or (not alone and self._generator() is not None):
-            warnings.warn(
+            warn(
                 f"The {self._name} {'did' if differs else 'may'} not repeat the order in which the "
                 "state was saved, so this epoch loses and repeats slices. Make its order follow "
-                "from set_epoch, or give it state_dict and load_state_dict.",
-                AsyncSliceWarning,
-                stacklevel=2,
+                "from set_epoch, or give it state_dict and load_state_dict."
             )
 
     def _own_state(self) -> Any:

@@ -1,10 +1,9 @@
 """What several sources must agree on to be read as one. They come by what messages call them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 from asyncslice.sources.base import Source
 from asyncslice.sources.labels import LabelField, free_value
 from asyncslice.spelling import class_key
@@ -58,7 +57,7 @@ def check_field(sources: Sources, field: str) -> None:
     )
 
 
-def shared_channel_names(sources: Sources, field: str, warn: bool) -> Sequence[str]:
+def shared_channel_names(sources: Sources, field: str, is_wanted: bool) -> Sequence[str]:
     """Return the channels' names, or none if they differ, lest a rule catch the wrong one."""
     named = {title: source.channel_names.get(field, ()) for title, source in sources.items()}
     named = {title: list(names) for title, names in named.items() if names}
@@ -69,10 +68,9 @@ def shared_channel_names(sources: Sources, field: str, warn: bool) -> Sequence[s
     if len({name for _, name in places}) < len(places):
         remedy = "Convert each with one --field a channel, in the same order."
         require_same(f"the order of the channels of {field!r}", named, remedy)
-    if warn:
+    if is_wanted:
         shown = " and ".join(f"{names} in {title}" for title, names in named.items())
-        text = f"The channels of {field!r} are {shown}. They are joined by position, without names."
-        warnings.warn(text, AsyncSliceWarning, stacklevel=5)
+        warn(f"The channels of {field!r} are {shown}. They are joined by position, without names.")
     return []
 
 

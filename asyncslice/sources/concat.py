@@ -82,7 +82,7 @@ class ConcatSource(Source):
                 continue
             try:
                 check_field(sources, name)
-                named = shared_channel_names(sources, name, warn=name in wanted)
+                named = shared_channel_names(sources, name, is_wanted=name in wanted)
                 if name in first.labels:
                     own = {title: source.labels[name] for title, source in sources.items()}
                     labels[name] = JoinedLabels(own, self.name, self._places)

@@ -1,8 +1,7 @@
 """Unconverted scans as a source, found and read by the converter's own code."""
 
-import warnings
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +24,7 @@ from asyncslice.alignment import (
 )
 from asyncslice.alignment.mixed_units import check_units
 from asyncslice.discovery import Case, Cohort
-from asyncslice.errors import AsyncSliceWarning, ConversionError
+from asyncslice.errors import ConversionError, warn
 from asyncslice.formats.names import format_name
 from asyncslice.grid import Geometry
 from asyncslice.sources.base import PatientFacts, Source
@@ -62,7 +61,8 @@ class FileSource(Source):
         doubts = {
             patient: info.warnings for patient, info in zip(self.patients, self._infos, strict=True)
         }
-        _warn([*cohort.warnings, *group_warnings(doubts)])
+        for text in (*cohort.warnings, *group_warnings(doubts)):
+            warn(text)
 
     def facts(self, patient: int) -> PatientFacts:
         case, info = self.cases[patient], self._infos[patient]
@@ -118,7 +118,8 @@ class FileSource(Source):
                 f"{changed or case.fields[name].files[0]} has changed since the dataset was made. "
                 "Make the dataset again."
             )
-        _warn(f"{case.id}: {text}" for text in volume.warnings.values())
+        for text in volume.warnings.values():
+            warn(f"{case.id}: {text}")
         return volume
 
     def _having(self, field: str) -> list[tuple[Case, CaseInfo]]:
@@ -179,8 +180,3 @@ def _sized_files(file: str, parts: Sequence[Path]) -> Sequence[Path]:
 
 def _grid(geometry: Geometry) -> tuple[object, ...]:
     return geometry.shape, geometry.affine, geometry.orientation
-
-
-def _warn(texts: Iterable[str]) -> None:
-    for text in texts:
-        warnings.warn(text, AsyncSliceWarning, stacklevel=4)

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any, Self
 
 from asyncslice.checks import listing, require_known
 from asyncslice.dataset.dataset import SliceDataset
-from asyncslice.errors import AsyncSliceWarning, Lines, UsageError
+from asyncslice.errors import Lines, UsageError, warn
 from asyncslice.writer.blending import window_weights
 from asyncslice.writer.budget import make_room
 from asyncslice.writer.devices import is_float
@@ -290,9 +289,7 @@ def _same_kind(row: Row, earlier: str | None) -> str:
 
 def _warn_unclosed(unfinished: Mapping[str, PartialVolume]) -> None:
     if unfinished:
-        warnings.warn(
+        warn(
             f"A VolumeWriter was never closed, and its unfinished patients {listing(unfinished)} "
-            "are lost. Use it in a `with` block.",
-            AsyncSliceWarning,
-            stacklevel=1,
+            "are lost. Use it in a `with` block."
         )

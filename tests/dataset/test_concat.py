@@ -225,8 +225,9 @@ def test_labels_that_are_not_read_need_not_agree(sites):
 
 def test_differing_channel_names_are_dropped_with_a_warning(parts, tmp_path):
     other = SliceDataset(Site(tmp_path / "x", {"liver": 1}, {"x": 1}, channels=("MR",)).store)
-    with pytest.warns(AsyncSliceWarning, match="'CT'.*'MR'"):
+    with pytest.warns(AsyncSliceWarning, match="'CT'.*'MR'") as caught:
         study = parts["a"] + other
+    assert caught[0].filename == __file__
     with pytest.raises(UsageError, match="no field 'CT'"):
         study.with_options(normalize={"CT": (0, 1)})
 

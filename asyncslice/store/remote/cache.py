@@ -8,7 +8,6 @@ import io
 import os
 import re
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any, BinaryIO
 from google_crc32c import value as crc32c
 
 from asyncslice.checks import whole_number
-from asyncslice.errors import AsyncSliceWarning, UsageError
+from asyncslice.errors import UsageError, warn
 
 _DEFAULT_SIZE = 10 * 2**30
 # A file takes whole blocks of the disk, and most label chunks are smaller than one.
@@ -79,11 +78,9 @@ class ChunkCache:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"Cannot write to cache_dir {self._root}: {error}. Slices that it does not "
-                    "hold will be fetched each time.",
-                    AsyncSliceWarning,
-                    stacklevel=1,
+                    "hold will be fetched each time."
                 )
 
     @contextmanager
