@@ -46,6 +46,13 @@ class Geometry:
         cut = self.planes[plane]
         return np.array(self.affine)[:, [*(axis for axis in range(3) if axis != cut), cut, 3]]
 
+    def from_source(self) -> Array:
+        """From the source file's voxel index to the stored one, as a 4 x 4 matrix."""
+        matrix = np.diag([0.0, 0, 0, 1])
+        for source, (axis, sign) in enumerate(self.orientation):
+            matrix[axis, [source, 3]] = sign, self.shape[axis] - 1 if sign < 0 else 0
+        return matrix
+
     def is_flipped(self, plane: str) -> bool:
         """Whether stored slices run against the source file's, so that the last is its first."""
         return (self.planes[plane], -1) in self.orientation

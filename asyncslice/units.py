@@ -76,9 +76,7 @@ def in_millimetres(geometry: Geometry) -> Geometry:
     spacing = [geometry.spacing[axis] for axis, _ in geometry.orientation]
     if np.allclose(spacing, lengths.spacing, rtol=_TOLERANCE / 10, atol=0):
         return geometry
-    to_stored = np.diag([0.0, 0, 0, 1])
-    for source, (axis, sign) in enumerate(geometry.orientation):
-        to_stored[axis, [source, 3]] = sign, geometry.shape[axis] - 1 if sign < 0 else 0
+    to_stored = geometry.from_source()
     affine = lengths.correct(np.array(geometry.affine) @ to_stored) @ np.linalg.inv(to_stored)
     return replace(geometry, affine=tuple(map(tuple, affine.tolist())))
 

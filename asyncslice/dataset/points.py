@@ -143,10 +143,7 @@ def _locate(source: Source, patients: Array, points: Array, space: str) -> tuple
         geometry, plane = source.geometry(patients.item(rows[0])), str(source.plane)
         to_stack = np.linalg.inv(geometry.stack_affine(plane))
         if space == "voxel":
-            to_stored = np.diag([0.0, 0, 0, 1])
-            for axis, (stored, sign) in enumerate(geometry.orientation):
-                to_stored[stored, [axis, 3]] = sign, geometry.shape[stored] - 1 if sign < 0 else 0
-            to_stack = np.rint(to_stack @ geometry.affine) @ to_stored
+            to_stack = np.rint(to_stack @ geometry.affine) @ geometry.from_source()
         elif space == "lps":
             to_stack = to_stack @ np.diag([-1, -1, 1, 1])
         coordinates[rows] = (points[rows] @ to_stack[:3, :3].T + to_stack[:3, 3])[:, ::-1]
