@@ -37,7 +37,8 @@ from asyncslice.sources.function import FunctionSource, Load
 from asyncslice.sources.runner import Runner
 from asyncslice.sources.stored import StoreSource
 from asyncslice.sources.unannotated import mark_unannotated
-from asyncslice.store.store import Location, aopen_store, locate, open_store
+from asyncslice.store.once import in_background
+from asyncslice.store.store import Location, locate, open_store
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -177,9 +178,12 @@ class SliceDataset(Selection):
         """Open a store without blocking the event loop."""
         import asyncio  # Workers import this module, and have no use for asyncio.
 
-        storage = await asyncio.to_thread(locate, store, storage_options, cache_dir, cache_size)
-        source = StoreSource(await aopen_store(storage), plane)
-        return await asyncio.to_thread(lambda: cls(source, slices=slices, **options))
+        def find() -> Source:
+            storage = locate(store, storage_options, cache_dir, cache_size)
+            return StoreSource(open_store(storage), plane)
+
+        opening = in_background(lambda: cls(find(), slices=slices, **options))
+        return await asyncio.wrap_future(opening)
 
     @classmethod
     def from_files(

@@ -8,7 +8,6 @@ from typing import Any
 
 from asyncslice.errors import StoreError, UsageError
 from asyncslice.store.catalog import CATALOG_KEY, GROUP_KEY, Catalog, passes_checksum
-from asyncslice.store.once import in_background
 from asyncslice.store.records import PatientRecord
 from asyncslice.store.remote.address import Address, parse_location
 from asyncslice.store.shard import ShardReader
@@ -63,13 +62,6 @@ def open_store(storage: Storage) -> Store:
     except OSError as error:
         raise _explain(storage, error) from error
     return Store(storage, Catalog(data, storage.location))
-
-
-async def aopen_store(storage: Storage) -> Store:
-    """`open_store` without blocking the event loop."""
-    import asyncio  # Workers import this module, and have no use for asyncio.
-
-    return await asyncio.wrap_future(in_background(lambda: open_store(storage)))
 
 
 def _explain(storage: Storage, error: OSError) -> StoreError:
