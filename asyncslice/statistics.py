@@ -1,4 +1,4 @@
-"""Whole-volume statistics."""
+"""What the values of a whole image or label map come to."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +15,8 @@ _BLOCK = 1 << 18
 # A prime, so that a sample of a block does not keep to the same columns.
 _SAMPLE_STEP = 509
 _QUANTILES = np.array([0.005, 0.995])
+# The share of voxels that may fall between channels which were resampled one by one.
+_SEAMS = 0.01
 
 # For each of three axes, the first index and the one after the last.
 Box = tuple[tuple[int, int], ...]
@@ -141,6 +143,35 @@ def smallest_label_dtype(low: float, high: float) -> np.dtype[Any]:
         if limits.min <= low and high <= limits.max:
             return np.dtype(name)
     return np.dtype("int64")
+
+
+def background_channel(voxels: Array) -> int | None:
+    """Find the channel of a one-hot (c, z, y, x) map that is set just where no other is.
+
+    Where the channels share the volume out, that is true of each. The background is then the first
+    channel if that holds any of the volume's corners, or else the one that holds most.
+    """
+    if len(voxels) == 1:
+        return None
+    ends = np.array([0, -1])
+    corners = voxels[np.ix_(np.arange(len(voxels)), ends, ends, ends)]
+    held = np.count_nonzero(corners, axis=(1, 2, 3))
+    channel = 0 if held[0] else int(held.argmax())
+    exceptions = sum(
+        np.count_nonzero((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(axis=0))
+        for pixels in voxels.swapaxes(0, 1)
+    )
+    return channel if held[channel] and exceptions <= _SEAMS * voxels[0].size else None
+
+
+def ignore_value(in_use: Iterable[int]) -> int:
+    """Choose a value that no class has: the highest free one of the smallest type."""
+    taken = set(in_use)
+    for highest, lowest in ((255, 1), (2**15 - 1, 256), (2**31 - 1, 2**15)):
+        for value in range(highest, lowest - 1, -1):
+            if value not in taken:
+                return value
+    raise AssertionError("A label map cannot hold that many values.")
 
 
 def _is_narrow(voxels: Array) -> bool:

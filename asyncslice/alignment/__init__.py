@@ -7,7 +7,6 @@ image = load_field(cohort.cases[0], "image", ReadOptions())
 
 from asyncslice.alignment.classes import number_classes
 from asyncslice.alignment.inspection import CaseInfo, FieldInfo, group_warnings, inspect_case
-from asyncslice.alignment.labels import background_channel, ignore_value
 from asyncslice.alignment.loading import Volume, load_field, unlabelled_volume
 from asyncslice.alignment.options import ReadOptions
 from asyncslice.alignment.placement import field_files
@@ -17,10 +16,8 @@ __all__ = [
     "FieldInfo",
     "ReadOptions",
     "Volume",
-    "background_channel",
     "field_files",
     "group_warnings",
-    "ignore_value",
     "inspect_case",
     "load_field",
     "number_classes",

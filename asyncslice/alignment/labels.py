@@ -1,6 +1,6 @@
 """Turning what was saved as a label map into integers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from asyncslice.statistics import smallest_label_dtype
 _ROUNDING = 0.05
 # A value that was exactly at the limit may lie a little beyond it once saved as float32.
 _SLACK = 1e-5
-# The share of voxels that may fall between channels which were resampled one by one.
-_SEAMS = 0.01
 _INT32 = np.iinfo(np.int32)
 
 
@@ -62,35 +60,6 @@ def mask_slices(mask: Array, value: int, scan: Scan) -> Iterator[tuple[int, Arra
                     "pattern that has no {class}."
                 )
             yield z, inside * np.min_scalar_type(value).type(value)
-
-
-def background_channel(voxels: Array) -> int | None:
-    """Find the channel of a one-hot (c, z, y, x) map that is set just where no other is.
-
-    Where the channels share the volume out, that is true of each. The background is then the first
-    channel if that holds any of the volume's corners, or else the one that holds most.
-    """
-    if len(voxels) == 1:
-        return None
-    ends = np.array([0, -1])
-    corners = voxels[np.ix_(np.arange(len(voxels)), ends, ends, ends)]
-    held = np.count_nonzero(corners, axis=(1, 2, 3))
-    channel = 0 if held[0] else int(held.argmax())
-    exceptions = sum(
-        np.count_nonzero((pixels[channel] != 0) == np.delete(pixels, channel, 0).any(axis=0))
-        for pixels in voxels.swapaxes(0, 1)
-    )
-    return channel if held[channel] and exceptions <= _SEAMS * voxels[0].size else None
-
-
-def ignore_value(in_use: Iterable[int]) -> int:
-    """Choose a value that no class has: the highest free one of the smallest type."""
-    taken = set(in_use)
-    for highest, lowest in ((255, 1), (2**15 - 1, 256), (2**31 - 1, 2**15)):
-        for value in range(highest, lowest - 1, -1):
-            if value not in taken:
-                return value
-    raise AssertionError("A label map cannot hold that many values.")
 
 
 def scaled(voxels: Array, scan: Scan) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from asyncslice.alignment.inspection import describe_field, has_mask_per_class
-from asyncslice.alignment.labels import background_channel, integer_labels, mask_slices, scaled
+from asyncslice.alignment.labels import integer_labels, mask_slices, scaled
 from asyncslice.alignment.options import ReadOptions
 from asyncslice.alignment.orientation import reorient
 from asyncslice.alignment.overlaps import MaskMerger
@@ -18,7 +18,7 @@ from asyncslice.errors import ConversionError
 from asyncslice.formats.frames import read_frame
 from asyncslice.formats.scan import Padding, Scan
 from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import smallest_label_dtype
+from asyncslice.statistics import background_channel, smallest_label_dtype
 
 
 @dataclass(frozen=True)

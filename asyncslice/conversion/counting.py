@@ -6,10 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from asyncslice.alignment import background_channel
 from asyncslice.errors import ConversionError
 from asyncslice.grid import Array, Geometry
-from asyncslice.statistics import ChannelStatistics, counted_statistics, value_counts
+from asyncslice.statistics import (
+    ChannelStatistics,
+    background_channel,
+    counted_statistics,
+    value_counts,
+)
 from asyncslice.store.counts import ClassCounts
 from asyncslice.store.encoding import (
     MAX_CLASSES,

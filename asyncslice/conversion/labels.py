@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from asyncslice.alignment import ignore_value, load_field
+from asyncslice.alignment import load_field
 from asyncslice.conversion.planning import Job
 from asyncslice.errors import ConversionError
-from asyncslice.statistics import value_counts
+from asyncslice.statistics import ignore_value, value_counts
 from asyncslice.store.catalog import StoreSettings
 from asyncslice.store.records import LabelRecord, PatientRecord
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from asyncslice.errors import UsageError, warn
 from asyncslice.sources.base import Source
-from asyncslice.sources.labels import LabelField, free_value
+from asyncslice.sources.labels import LabelField
 from asyncslice.spelling import class_key
+from asyncslice.statistics import ignore_value
 
 Sources = Mapping[str, Source]
 
@@ -82,7 +83,7 @@ def shared_ignore_value(parts: Sequence[LabelField]) -> int | None:
         if not any(value in part.class_names or part.may_hold(value) for part in others):
             return value
     taken = (value for part in parts for value in (*part.values(), *part.classes))
-    return free_value(taken) if candidates else None
+    return ignore_value(taken) if candidates else None
 
 
 def shared_class_names(parts: Mapping[str, LabelField], ignore: int | None) -> dict[int, str]:

@@ -16,7 +16,6 @@ from asyncslice.alignment import (
     Volume,
     field_files,
     group_warnings,
-    ignore_value,
     inspect_case,
     load_field,
     number_classes,
@@ -33,7 +32,7 @@ from asyncslice.sources.labels import Masks, label_dtype
 from asyncslice.sources.slices import count_classes
 from asyncslice.sources.stack import ArrayStack, Stack
 from asyncslice.spelling import names_by_value
-from asyncslice.statistics import value_counts
+from asyncslice.statistics import ignore_value, value_counts
 from asyncslice.store.counts import ClassCounts
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -106,10 +106,3 @@ class LabelField(ABC):
 def label_dtype(values: Collection[int]) -> np.dtype[Any]:
     """Return the type in which some labels, and 0, are delivered."""
     return smallest_label_dtype(min(0, *values), max(0, *values))
-
-
-def free_value(taken: Iterable[int]) -> int:
-    """Return a value that no class has, to mark voxels that nobody annotated."""
-    from asyncslice.alignment import ignore_value  # Its package is slow to import.
-
-    return ignore_value(taken)

@@ -13,6 +13,7 @@ from asyncslice.read.plan import CLASS, Chunks
 from asyncslice.statistics import (
     Box,
     ChannelStatistics,
+    background_channel,
     channel_statistics,
     nonzero_box,
     value_counts,
@@ -100,8 +101,6 @@ class ArrayStack(Stack):
     def one_hot(self) -> tuple[int, ...] | None:  # type: ignore[override]
         if len(self._voxels) == 1 or len(np.setdiff1d(value_counts(self._voxels)[0], 0)) > 1:
             return None
-        from asyncslice.alignment import background_channel  # Its package is slow to import.
-
         return channel_classes(len(self._voxels), background_channel(self._voxels))
 
     def nonzero_box(self) -> Box | None:

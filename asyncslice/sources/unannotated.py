@@ -8,9 +8,9 @@ import numpy as np
 
 from asyncslice.checks import listing
 from asyncslice.sources.base import Source
-from asyncslice.sources.labels import LabelField, Masks, free_value
+from asyncslice.sources.labels import LabelField, Masks
 from asyncslice.sources.stack import Stack
-from asyncslice.statistics import smallest_label_dtype
+from asyncslice.statistics import ignore_value, smallest_label_dtype
 from asyncslice.store.counts import ClassCounts
 
 
@@ -42,9 +42,8 @@ class PartialLabels(LabelField):
         self._inner, self._incomplete, self._ids = inner, incomplete, source.patients
         self.classes, counts = inner.classes, inner.mask_sets()
         if inner.ignore is None:
-            self.ignore = free_value(
-                {*self.classes, *(() if self.loads_volumes else self.values())}
-            )
+            held = () if self.loads_volumes else self.values()
+            self.ignore = ignore_value([*self.classes, *held])
         self._lacking = sum(counts[masks] for masks in incomplete)
         self._labelled = counts.total() - counts[()]
         self._is_refused = 2 * self._lacking > self._labelled and not is_chosen
