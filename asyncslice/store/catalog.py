@@ -20,8 +20,9 @@ from google_crc32c import extend as extend_crc32c
 from google_crc32c import value as crc32c
 
 from asyncslice.errors import ConversionError, StoreError
-from asyncslice.grid import Array
+from asyncslice.grid import Array, Geometry
 from asyncslice.read.plan import MAX_SIDE
+from asyncslice.spelling import names_by_value
 from asyncslice.store.codec import COMPRESSIONS
 from asyncslice.store.counts import ClassCounts, channel_classes
 from asyncslice.store.encoding import (
@@ -183,6 +184,10 @@ class Catalog:
         _require(settings.compression in COMPRESSIONS, "compression")
         for names in (self.patients, settings.planes, settings.fields):
             _require({*map(type, names)} == {str} and len({*names}) == len(names), "names")
+        _require(isinstance(settings.conversion.get("source", ""), str), "source")
+        texts = [*settings.channel_names.values()]
+        texts += [[*names_by_value(names).values()] for names in settings.class_names.values()]
+        _require(all(type(name) is str for names in texts for name in names), "names")
         _require(self.patients == sorted(self.patients), "order of patients")
         _require({*settings.labels} <= {*settings.fields} - {"patient", "slice"}, "labels")
         for values in (settings.ignore_values, settings.one_hot):
@@ -201,6 +206,7 @@ class Catalog:
         _require(record.fields.keys() == {*self.settings.fields}, "fields")
         _require(record.labels.keys() == {*self.settings.labels}, "labels")
         _require(isinstance(record.attributes, dict), "attributes")
+        _check_geometry(record.geometry)
         if record.nonzero_box:
             sides = zip(record.nonzero_box, record.geometry.shape[::-1], strict=True)
             inside = (0 <= index(start) < index(stop) <= size for (start, stop), size in sides)
@@ -215,6 +221,9 @@ class Catalog:
         for entry in record.fields.values():
             _require(entry.dtype in _DTYPES and bool(entry.statistics), "type")
             _require(math.isfinite(entry.slope) and math.isfinite(entry.intercept), "scaling")
+            for own in entry.statistics:
+                figures = own.min, own.max, own.mean, own.std, own.low, own.high, own.nonfinite
+                _require(all(map(math.isfinite, figures)), "statistics")
 
 
 def catalog_lines(settings: StoreSettings, records: Sequence[PatientRecord]) -> Iterator[bytes]:
@@ -282,6 +291,14 @@ def _check(data: bytes, location: str) -> int:
 def passes_checksum(data: bytes) -> bool:
     """Whether a catalog's last line is the checksum of the rest."""
     return bool(data[-_CLOSING_SIZE:] == _CLOSING % crc32c(memoryview(data)[:-_CLOSING_SIZE]))
+
+
+def _check_geometry(geometry: Geometry) -> None:
+    affine = geometry.affine
+    _require(len(affine) == 4 and all(map(math.isfinite, chain(*affine))), "affine")
+    _require(np.linalg.slogdet(affine)[0] != 0, "affine")
+    axes = sorted(index(axis) for axis, sign in geometry.orientation if index(sign) in (1, -1))
+    _require(axes == [0, 1, 2], "orientation")
 
 
 def _check_shard(shard: Shard, depth: int, height: int, width: int) -> None:

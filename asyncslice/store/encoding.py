@@ -56,7 +56,7 @@ def decode_record(value: dict[str, Any]) -> PatientRecord:
     grid, is_older = value["geometry"], "digest" not in value  # Than version 3.
     geometry = Geometry(
         shape=tuple(grid["shape"]),
-        affine=tuple(map(tuple, grid["affine"])),
+        affine=tuple(tuple(map(float, row)) for row in grid["affine"]),
         orientation=tuple(map(tuple, grid["orientation"])),
         planes=grid["planes"],
         header=b"".join(iter_unpacked(grid["header"], _MAX_HEADER_BYTES)),

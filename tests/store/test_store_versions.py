@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from functools import reduce
+from operator import getitem, setitem
 
 import nibabel as nib
 import numpy as np
@@ -106,6 +108,25 @@ def test_keys_that_are_not_known_are_ignored_at_every_level(tmp_path):
     assert command("info", store, "--json").out == before
     assert command("verify", store, "--sources").status == 0
     assert convert(source, store).converted == []
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ((0, "settings", "class_names", "label"), True),
+        ((0, "settings", "conversion"), []),
+        ((1, "geometry", "affine", 0), [1, 0]),
+        ((1, "geometry", "affine", 1, 2), ""),
+        ((1, "geometry", "affine", 2, 2), 0),
+        ((1, "geometry", "orientation", 2), []),
+        ((1, "fields", "image", "statistics", 0, "std"), None),
+    ],
+)
+def test_a_wrong_value_behind_a_right_checksum_is_damage(tmp_path, path, value):
+    store = shutil.copytree(FIXTURE.with_name("v3.zarr"), tmp_path / "store")
+    write_catalog(store, lambda lines: setitem(reduce(getitem, path[:-1], lines), path[-1], value))
+    with pytest.raises(StoreError, match="catalog of .* is damaged.*malformed"):
+        SliceDataset(store)[0]
 
 
 def test_a_later_version_is_refused_by_name(tmp_path):
