@@ -10,7 +10,11 @@ from typing import ClassVar
 import numpy as np
 
 FIELDS = {"image": "images", "label": "labels"}
-STORES = ("lz4", "delta", "none")
+# The options of each store. Other Zarr readers are quickest where a chunk is a whole slice.
+STORES = {
+    **{name: {"compression": name} for name in ("lz4", "delta", "none")},
+    "lz4-slices": {"compression": "lz4", "chunks": "slice"},
+}
 VARIED = "varied"
 # Patients, their slices, and whether a slice is the scan's centre at every second voxel.
 SIZES = {

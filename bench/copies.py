@@ -93,7 +93,7 @@ def _store(cohort: Cohort, form: str) -> None:
     with tempfile.TemporaryDirectory(dir=cohort.folder.parent) as folder:
         scratch = dataclasses.replace(cohort, folder=Path(folder))
         _each(_nifti, scratch, "source")
-        asyncslice.convert(scratch.folder / "source", cohort.folder / form, compression=form)
+        asyncslice.convert(scratch.folder / "source", cohort.folder / form, **STORES[form])
 
 
 def _catalog(cohort: Cohort, form: str) -> None:

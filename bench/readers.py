@@ -50,7 +50,8 @@ def zarr(job: Job) -> Reader:
         from obstore.store import HTTPStore
 
         client = HTTPStore(job.settings["url"], client_options={"allow_http": True})
-        store, root = zarr.storage.ObjectStore(client, read_only=True), job.cohort.folder / "lz4"
+        store = zarr.storage.ObjectStore(client, read_only=True)
+        root = job.cohort.folder / job.settings["form"]
         array = _kept_open(
             job, lambda path: zarr.open_array(store, path=str(path.relative_to(root)), mode="r")
         )

@@ -40,7 +40,7 @@ def _peer(
 
 
 def _zarr(title: str, reader: str) -> Contender:
-    return _peer(title, "zarr lz4", _FEWER, needs=(reader,), reader=[reader])
+    return _peer(title, "zarr lz4-slices", _FEWER, needs=(reader,), reader=[reader])
 
 
 def _augmenting(title: str, pipeline: Callable, needs: tuple[str, ...], compressed: str) -> dict:
@@ -243,7 +243,7 @@ SCENARIOS = {
             **OURS,
             "zarr": _peer(
                 "zarr-python, reads gathered",
-                "lz4",
+                "lz4-slices",
                 [("DataLoader", CORES), ("DataLoader", 4 * CORES)],
                 needs=("zarr", "obstore"),
                 reader=["zarr"],
