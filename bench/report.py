@@ -91,7 +91,7 @@ def plot(results: Entry, path: Path) -> None:
     for panels, (cohort, scenarios) in zip(grid, cohorts.items(), strict=True):
         for axes, kind in zip(panels, KINDS, strict=True):
             _bars(axes, scenarios, kind)
-            axes.set_title(f"{cohort}, over the fastest {kind} peer", fontsize=11)
+            axes.set_title(f"{cohort}: fastest {kind} peer", fontsize=10)
         panels[0].set_yticks(range(len(scenarios)), [scenario["title"] for scenario in scenarios])
         panels[0].invert_yaxis()
     handles, labels = grid[0, 0].get_legend_handles_labels()
