@@ -68,8 +68,7 @@ class Cohort:
     def path(self, form: str, field: str, patient: int) -> Path:
         if form in STORES:
             return self.folder / form / f"p{patient:03}" / field / "0"
-        extension = "nii" if form == "source" else form.partition("-")[0]
-        return self.folder / form / FIELDS[field] / f"p{patient:03}.{extension}"
+        return self.folder / form / FIELDS[field] / f"p{patient:03}.{form.partition('-')[0]}"
 
     def files(self, form: str) -> list[Path]:
         return [path for path in (self.folder / form).rglob("*") if path.is_file()]

@@ -33,13 +33,16 @@ def forget_stores(data: Path) -> None:
 
 
 def _each(
-    write: Callable[[Cohort, int, np.ndarray, Path], None], cohort: Cohort, form: str
+    write: Callable[[Cohort, int, np.ndarray, Path], None],
+    cohort: Cohort,
+    form: str,
+    padded: bool = True,
 ) -> None:
     for field in FIELDS:
         (cohort.folder / form / FIELDS[field]).mkdir(parents=True)
         for patient in range(cohort.patients):
             volume = cohort.volume(field, patient)
-            if form != "source":
+            if padded:
                 volume = _padded(volume, cohort.sides(patient))
             write(cohort, patient, volume, cohort.path(form, field, patient))
 
@@ -92,8 +95,8 @@ def _store(cohort: Cohort, form: str) -> None:
 
     with tempfile.TemporaryDirectory(dir=cohort.folder.parent) as folder:
         scratch = dataclasses.replace(cohort, folder=Path(folder))
-        _each(_nifti, scratch, "source")
-        asyncslice.convert(scratch.folder / "source", cohort.folder / form, **STORES[form])
+        _each(_nifti, scratch, "nii", padded=False)
+        asyncslice.convert(scratch.folder / "nii", cohort.folder / form, **STORES[form])
 
 
 def _catalog(cohort: Cohort, form: str) -> None:
